@@ -24,6 +24,20 @@ impl Slot {
         Self(u64::from(tenant) << INDEX_BITS | u64::from(index))
     }
 
+    /// The one word that it is, for another language to hold.
+    #[doc(hidden)]
+    #[inline]
+    pub fn to_bits(self) -> u64 {
+        self.0
+    }
+
+    /// The reverse. A word that no slot gave finds nothing, as a stale one does.
+    #[doc(hidden)]
+    #[inline]
+    pub fn from_bits(bits: u64) -> Self {
+        Self(bits)
+    }
+
     /// The place in the table.
     #[inline]
     pub fn index(self) -> u32 {

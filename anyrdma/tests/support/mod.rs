@@ -4,12 +4,13 @@
 
 use std::io::{BufRead, BufReader};
 use std::path::Path;
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyrdma::{Connection, ConnectionInfo, Endpoint, Event, Offer, Options, Transport, Worker};
 use libtest_mimic::{Arguments, Trial};
+use rustix::process::{Pid, Signal, kill_process};
 
 /// Only a failing test waits this long.
 pub const WAIT: Duration = Duration::from_secs(120);
@@ -146,6 +147,12 @@ impl Server {
 
     pub fn id(&self) -> u32 {
         self.child.id()
+    }
+
+    /// Sends it `SIGTERM`, and returns how it ended.
+    pub fn terminate(mut self) -> ExitStatus {
+        kill_process(Pid::from_child(&self.child), Signal::TERM).unwrap();
+        self.child.wait().unwrap()
     }
 
     pub fn line(&mut self) -> String {

@@ -71,6 +71,26 @@ macro_rules! divisible {
             Ok(())
         }
 
+        /// A second view of `length` bytes from `offset` on, if the capacity has them. It is for a
+        /// language whose programs keep operations apart by themselves.
+        ///
+        /// # Safety
+        ///
+        /// While both exist, no reference is made to the bytes of either, and no byte that one
+        /// operation writes is used by another.
+        #[doc(hidden)]
+        #[inline(always)]
+        pub unsafe fn alias(&self, offset: usize, length: usize) -> Option<Self> {
+            let view = self.view.checked_part(offset, length)?;
+            Some(Self { view, length })
+        }
+
+        /// Whether no other view shares its newest registration.
+        #[doc(hidden)]
+        pub fn is_unique(&mut self) -> bool {
+            self.view.is_unique()
+        }
+
         /// Takes as much of `length` as fits, and returns how much that is.
         #[inline]
         pub(super) fn fill(&mut self, length: usize) -> usize {

@@ -95,6 +95,12 @@ impl ExternalMemory {
         self.view.span.is_empty()
     }
 
+    /// Whether no other view shares its newest registration.
+    #[doc(hidden)]
+    pub fn is_unique(&mut self) -> bool {
+        self.view.is_unique()
+    }
+
     fn new((mapping, span): (Mapping, Span)) -> Self {
         let mapping = Arc::new(mapping);
         let _pages = mapping.clone();

@@ -60,6 +60,13 @@ impl Span {
         }
     }
 
+    /// `length` bytes from `offset` on, if it has them all.
+    #[inline(always)]
+    pub(super) fn checked_part(self, offset: usize, length: usize) -> Option<Self> {
+        let start = NonNull::new(self.as_ptr().wrapping_add(offset))?;
+        (length <= self.length.checked_sub(offset)?).then_some(Self { start, length })
+    }
+
     /// As many of the first `length` bytes as there are.
     #[inline]
     pub(super) fn first(self, length: usize) -> Self {

@@ -117,6 +117,18 @@ impl View {
         }
     }
 
+    #[inline(always)]
+    pub(super) fn checked_part(&self, offset: usize, length: usize) -> Option<Self> {
+        Some(Self {
+            span: self.span.checked_part(offset, length)?,
+            backing: self.backing.clone(),
+        })
+    }
+
+    pub(super) fn is_unique(&mut self) -> bool {
+        Arc::get_mut(&mut self.backing).is_some()
+    }
+
     /// Grows over `next`, which the caller then drops.
     pub(super) fn join(&mut self, next: &Self) -> Result<()> {
         let adjacent = self.span.as_ptr().wrapping_add(self.span.len()) == next.span.as_ptr();
