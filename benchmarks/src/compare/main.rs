@@ -1,5 +1,6 @@
 //! Measures anyrdma beside its peers. `scripts/compare` installs those, and builds and runs this.
 
+mod c;
 mod counts;
 mod host;
 mod lab;
@@ -51,7 +52,7 @@ struct Arguments {
     /// Measure right here, and print a line of JSON for each comparison
     #[arg(long, hide = true)]
     inside: bool,
-    /// Do the work that callgrind counts, on `siw` or on the `null` device
+    /// Do the work that callgrind counts, on `siw`, on the `null` device, or on that from `c`
     #[arg(long, hide = true)]
     counted: Option<String>,
 }
@@ -60,6 +61,7 @@ fn main() -> Result<()> {
     let arguments = Arguments::parse();
     match arguments.counted.as_deref() {
         Some("null") => return null::work(),
+        Some("c") => return c::work(),
         Some(_) => return counts::work(),
         None => {}
     }
@@ -98,7 +100,7 @@ fn main() -> Result<()> {
 }
 
 fn select(patterns: &[String]) -> Result<Vec<Row>> {
-    let mut rows: Vec<_> = [null::rows(), host::rows(), memory::rows(), lab::rows()]
+    let mut rows: Vec<_> = [null::rows(), c::rows(), host::rows(), memory::rows(), lab::rows()]
         .into_iter()
         .flatten()
         .collect();
