@@ -13,6 +13,7 @@
 //! | Rows | How they are run |
 //! |---|---|
 //! | Null device | The library over the device of `null.rs`. A message is a send and a receive of 64 B, and nothing sleeps. Two threads have a shard each. |
+//! | From C | `compare/c.c`, compiled by itself at `-O2` and linked statically, posts WRITEs of 64 B with `anyrdma_post` and checks the event of each. Rust's loop is its cheapest, which recycles the buffers and makes no events. Both are counted as the other instructions are. |
 //! | Beside a program or plain sockets | Ours is `anyrdma bench`, negotiated and with CRCs unless it says plain. Each end is pinned to a core, and polls unless it says sleeping. MTU 1500 is that of loopback in a namespace. |
 //! | Latency | The median of half a round trip. libfabric and qperf give the mean, which favours us. We post 512 receives, as perftest does, rather than the default 16. |
 //! | Streams | 4 under way at 1 MiB, 16 at 64 KiB, 64 at 64 B. We warm up, and post what is ready as one batch. perftest posts WRITEs 16 at a time and READs singly, and UCX posts singly. In the guest, two polling ends leave no core free for rxe's threads, so rxe is faster sleeping. Large buffers start on a page, as perftest's do; siw is slower with ones that do not. |

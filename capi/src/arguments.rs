@@ -1,6 +1,7 @@
 //! Turning C's pointers and numbers into Rust's values.
 
 use std::ffi::{CStr, c_char, c_int};
+use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
@@ -17,6 +18,7 @@ pub const ANYRDMA_FOREVER: c_int = -1;
 
 /// No struct will grow beyond this, so a larger size was never set.
 const LARGEST_STRUCT: usize = 4096;
+const MOST_STRUCTS: usize = isize::MAX as usize / LARGEST_STRUCT;
 
 /// A struct that later releases may add fields to.
 ///
@@ -81,9 +83,7 @@ pub(crate) fn start<T>(name: &str, start: *const T, length: usize) -> Result<Non
     match size.and_then(|size| start.addr().checked_add(size)) {
         _ if length == 0 => Ok(NonNull::dangling()),
         Some(_) => NonNull::new(start.cast_mut()).ok_or_else(|| null(name)),
-        None => Err(Failure::invalid(format!(
-            "{name} cannot have a length of {length}"
-        ))),
+        None => Err(too_long(name, length)),
     }
 }
 
@@ -143,93 +143,129 @@ pub(crate) unsafe fn optional<T: Growable>(value: *const T) -> Result<T> {
 /// As for [`optional`].
 pub(crate) unsafe fn required<T: Growable>(value: *const T) -> Result<T> {
     // SAFETY: the caller's promise.
-    let value = unsafe { Inputs::new(value, 1) }?.next();
+    let value = unsafe { Inputs::new(value, 1) }?.peek();
     value.copied().ok_or_else(|| null(T::NAME))
 }
 
 /// An array of structs whose size is the caller's, and so may be that of a later release.
+#[derive(Clone, Copy)]
 struct Array<T> {
-    next: *mut T,
-    end: *mut T,
+    next: NonNull<T>,
+    left: usize,
     stride: usize,
 }
 
 impl<T: Growable> Array<T> {
     /// # Safety
     ///
-    /// `first` is null, or points to `count` structs of the size that the first states.
+    /// `first` is null, or points to `count` structs of the size that the first states. `each_tail`
+    /// is given the part of each that this release does not know.
     #[inline(always)]
-    unsafe fn new(first: *mut T, count: usize) -> Result<Self> {
-        let stride = match count {
-            0 => size_of::<T>(),
-            _ if first.is_null() => return Err(null(T::NAME)),
-            // SAFETY: the caller's promise, and the trait's.
-            _ => unsafe { first.cast::<u32>().read() as usize },
+    unsafe fn new(first: *mut T, count: usize, each_tail: fn(*mut [u8]) -> Result) -> Result<Self> {
+        let mut array = Self {
+            next: NonNull::new(first).unwrap_or(NonNull::dangling()),
+            left: count,
+            stride: size_of::<T>(),
         };
-        if !(size_of::<T>()..=LARGEST_STRUCT).contains(&stride) || stride % align_of::<T>() != 0 {
-            return Err(wrong_size(T::NAME, stride, size_of::<T>()));
+        // SAFETY: the caller's promise, and the trait's.
+        let size = || unsafe { first.cast::<u32>().read() as usize };
+        if !(1..=MOST_STRUCTS).contains(&count) || first.is_null() || size() != size_of::<T>() {
+            array.stride = Self::unusual_stride(first, count, size, each_tail)?;
         }
-        if count > isize::MAX as usize / LARGEST_STRUCT {
-            return Err(too_many(T::NAME, count));
+        Ok(array)
+    }
+
+    #[cold]
+    fn unusual_stride(
+        first: *mut T,
+        count: usize,
+        size: impl FnOnce() -> usize,
+        each_tail: fn(*mut [u8]) -> Result,
+    ) -> Result<usize> {
+        let (name, known) = (T::NAME, size_of::<T>());
+        let stride = match count {
+            0 => known,
+            _ if first.is_null() => return Err(null(name)),
+            1..=MOST_STRUCTS => size(),
+            _ => return Err(too_long(name, count)),
+        };
+        if !(known..=LARGEST_STRUCT).contains(&stride) || stride % align_of::<T>() != 0 {
+            let message = format!("{name} has a size of {stride}, where {known} is expected");
+            return Err(Failure::invalid(message).with_fix("initialise it with ANYRDMA_INIT"));
         }
-        Ok(Self {
-            next: first,
-            end: first.wrapping_byte_add(count * stride),
-            stride,
-        })
+        for place in 0..count {
+            let tail = first.wrapping_byte_add(place * stride + known).cast();
+            each_tail(std::ptr::slice_from_raw_parts_mut(tail, stride - known))?;
+        }
+        Ok(stride)
     }
 
     #[inline(always)]
-    fn next(&mut self) -> Option<*mut T> {
-        let this = self.next;
-        (this != self.end).then(|| {
-            self.next = this.wrapping_byte_add(self.stride);
-            this
-        })
+    fn peek(&self) -> Option<NonNull<T>> {
+        (self.left > 0).then_some(self.next)
     }
 
-    /// Of each struct, the part that this release does not know.
-    fn tails(&self) -> impl Iterator<Item = *mut [u8]> {
-        let (mut rest, length) = (Self { ..*self }, self.stride - size_of::<T>());
-        let tail =
-            move |it: *mut T| std::ptr::slice_from_raw_parts_mut(it.wrapping_add(1).cast(), length);
-        std::iter::from_fn(move || rest.next().map(tail))
+    #[inline(always)]
+    fn advance(&mut self) {
+        if self.left > 0 {
+            // SAFETY: it stays within the structs that `new` was promised, or at their end.
+            self.next = unsafe { self.next.byte_add(self.stride) };
+            self.left -= 1;
+        }
     }
 }
 
 /// Structs to read.
-pub(crate) struct Inputs<'a, T>(Array<T>, std::marker::PhantomData<&'a T>);
+#[derive(Clone, Copy)]
+pub(crate) struct Inputs<'a, T>(Array<T>, PhantomData<&'a T>);
 
-impl<T: Growable> Inputs<'_, T> {
+impl<'a, T: Growable> Inputs<'a, T> {
     /// # Safety
     ///
     /// `first` is null, or points to `count` structs of the size that the first states. They outlive
     /// the result, and do not change.
     #[inline(always)]
     pub(crate) unsafe fn new(first: *const T, count: usize) -> Result<Self> {
+        let is_unused = |tail: *mut [u8]| {
+            // SAFETY: it is within one of the structs.
+            if unsafe { &*tail }.iter().all(|&byte| byte == 0) {
+                return Ok(());
+            }
+            let message = format!("{} sets a field that this release does not know", T::NAME);
+            Err(Failure::invalid(message).with_fix("install a later libanyrdma"))
+        };
         // SAFETY: the caller's promise.
-        let array = unsafe { Array::new(first.cast_mut(), count) }?;
-        // SAFETY: each tail is within its struct.
-        let is_set = |tail: *mut [u8]| unsafe { &*tail }.iter().any(|&byte| byte != 0);
-        if array.stride != size_of::<T>() && array.tails().any(is_set) {
-            return Err(too_new(T::NAME));
-        }
-        Ok(Self(array, std::marker::PhantomData))
+        let array = unsafe { Array::new(first.cast_mut(), count, is_unused) }?;
+        Ok(Self(array, PhantomData))
     }
-
-    /// How many are left.
-    pub(crate) fn remaining(&self) -> usize {
-        (self.0.end.addr() - self.0.next.addr()) / self.0.stride
-    }
-}
-
-impl<'a, T: Growable> Iterator for Inputs<'a, T> {
-    type Item = &'a T;
 
     #[inline(always)]
-    fn next(&mut self) -> Option<&'a T> {
+    pub(crate) fn remaining(&self) -> usize {
+        self.0.left
+    }
+
+    #[inline(always)]
+    pub(crate) fn peek(&self) -> Option<&'a T> {
         // SAFETY: it is one of the structs that `new` was promised.
-        self.0.next().map(|it| unsafe { &*it })
+        self.0.peek().map(|it| unsafe { it.as_ref() })
+    }
+
+    #[inline(always)]
+    pub(crate) fn skip(&mut self) {
+        self.0.advance();
+    }
+
+    /// Shows them to `take` in turn, up to the first that it declines. That one remains.
+    #[inline(always)]
+    pub(crate) fn take_while(&mut self, mut take: impl FnMut(&'a T) -> bool) {
+        // A copy can stay in registers.
+        let mut rest = *self;
+        while let Some(next) = rest.peek()
+            && take(next)
+        {
+            rest.0.advance();
+        }
+        *self = rest;
     }
 }
 
@@ -243,36 +279,38 @@ impl<T: Growable> Outputs<T> {
     /// the result uses them while it lives.
     #[inline(always)]
     pub(crate) unsafe fn new(first: *mut T, count: usize) -> Result<Self> {
+        let clear = |tail: *mut [u8]| {
+            // SAFETY: it is within one of the structs.
+            unsafe { tail.cast::<u8>().write_bytes(0, tail.len()) };
+            Ok(())
+        };
         // SAFETY: the caller's promise.
-        let array = unsafe { Array::new(first, count) }?;
-        if array.stride != size_of::<T>() {
-            // SAFETY: each tail is within its struct.
-            (array.tails())
-                .for_each(|tail| unsafe { tail.cast::<u8>().write_bytes(0, tail.len()) });
-        }
-        Ok(Self(array))
+        unsafe { Array::new(first, count, clear) }.map(Self)
     }
 
-    #[inline(always)]
-    pub(crate) fn is_full(&self) -> bool {
-        self.0.next == self.0.end
-    }
-
-    /// How many are left.
     #[inline(always)]
     pub(crate) fn remaining(&self) -> usize {
-        (self.0.end.addr() - self.0.next.addr()) / self.0.stride
+        self.0.left
     }
 
-    /// Fills in the next, if there is one, and keeps the caller's size in it.
+    /// Lends `fill` a copy, which can stay in registers.
+    #[inline(always)]
+    pub(crate) fn in_registers(&mut self, fill: impl FnOnce(&mut Self)) {
+        let mut copy = Self(self.0);
+        fill(&mut copy);
+        *self = copy;
+    }
+
+    /// Fills in the next, if there is one. It keeps the caller's size.
     #[inline(always)]
     pub(crate) fn push(&mut self, value: T) {
-        if let Some(place) = self.0.next() {
+        if let Some(place) = self.0.peek() {
             // SAFETY: it is one of the structs that `new` was promised, and starts with its size.
             unsafe {
                 place.write(value);
                 place.cast::<u32>().write(self.0.stride as u32);
             }
+            self.0.advance();
         }
     }
 }
@@ -283,24 +321,6 @@ fn null(name: &str) -> Failure {
 }
 
 #[cold]
-fn wrong_size(name: &str, size: usize, known: usize) -> Failure {
-    Failure::invalid(format!(
-        "{name} has a size of {size}, where {known} is expected"
-    ))
-    .with_fix("initialise it with ANYRDMA_INIT")
-}
-
-#[cold]
-fn too_many(name: &str, count: usize) -> Failure {
-    Failure::invalid(format!(
-        "an array of {name} cannot have a length of {count}"
-    ))
-}
-
-#[cold]
-fn too_new(name: &str) -> Failure {
-    Failure::invalid(format!(
-        "{name} sets a field that this release does not know"
-    ))
-    .with_fix("install a later libanyrdma")
+fn too_long(name: &str, length: usize) -> Failure {
+    Failure::invalid(format!("{name} cannot have a length of {length}"))
 }

@@ -102,6 +102,10 @@ pub struct anyrdma_error {
 /// Threads: any. Each has its own.
 #[unsafe(no_mangle)]
 pub extern "C" fn anyrdma_last_error() -> *const anyrdma_error {
+    #[expect(
+        clippy::manual_c_str_literals,
+        reason = "Debian's cbindgen cannot read one"
+    )]
     const NONE: &anyrdma_error = &anyrdma_error {
         result: ANYRDMA_OK,
         reject_reason: 0,

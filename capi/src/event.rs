@@ -102,6 +102,11 @@ impl anyrdma_event {
         }
     }
 
+    #[inline(always)]
+    pub(crate) fn with_context(self, context: *mut c_void) -> Self {
+        Self { context, ..self }
+    }
+
     /// Makes a completion that of an operation that has succeeded.
     #[inline(always)]
     pub(crate) fn of(self, token: Token, kind: OperationKind, transfer: &Transfer) -> Self {
@@ -145,11 +150,12 @@ impl Ledger {
     /// An event that says only which connection it is about.
     #[inline(always)]
     pub(crate) fn blank(&self, kind: u32, id: ConnectionId) -> anyrdma_event {
-        let context = self.connections.get(&id).map_or(0, |it| it.context);
-        anyrdma_event {
-            context: with_exposed_provenance_mut(context),
-            ..anyrdma_event::new(kind, id)
-        }
+        anyrdma_event::new(kind, id).with_context(self.context(id))
+    }
+
+    #[inline(always)]
+    pub(crate) fn context(&self, id: ConnectionId) -> *mut c_void {
+        with_exposed_provenance_mut(self.connections.get(&id).map_or(0, |it| it.context))
     }
 
     /// Enters an event, and returns what the caller is to see of it.

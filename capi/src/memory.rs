@@ -86,7 +86,7 @@ pub unsafe extern "C" fn anyrdma_memory_register(
             true => Some(ReadSink::new(whole()?, &domain)?),
             false => None,
         };
-        let id = REGIONS.insert(Region::Host(buffer, sink))?;
+        let id = REGIONS.insert(Region::Host(Host { buffer, sink }))?;
         memory.write(anyrdma_memory { id });
         Ok(())
     })
@@ -144,43 +144,45 @@ pub(crate) unsafe fn borrow(address: *const c_void, length: usize) -> Result<Buf
 
 /// Whole views that are never posted. Each operation gets an alias of its part.
 pub(crate) enum Region {
-    /// READs land in a registration of their own.
-    Host(Buffer, Option<ReadSink>),
+    Host(Host),
     DmaBuf(ExternalMemory),
 }
 
-impl Region {
-    /// The part as a buffer, if this is host memory that has it.
+pub(crate) struct Host {
+    buffer: Buffer,
+    /// READs land in a registration of their own.
+    sink: Option<ReadSink>,
+}
+
+impl Host {
     #[inline(always)]
     pub(crate) fn buffer(&self, part: &anyrdma_segment) -> Option<Buffer> {
-        match self {
-            // SAFETY: this crate never dereferences it, and the header's rules keep operations apart.
-            Self::Host(buffer, _) => unsafe { buffer.alias(part.offset, part.length) },
-            Self::DmaBuf(_) => None,
-        }
+        // SAFETY: this crate never dereferences it, and the header's rules keep operations apart.
+        unsafe { self.buffer.alias(part.offset, part.length) }
     }
 
-    /// The same, for a READ.
     #[inline(always)]
     pub(crate) fn sink(&self, part: &anyrdma_segment) -> Option<ReadSink> {
-        match self {
-            // SAFETY: as for a buffer.
-            Self::Host(_, sink) => unsafe { sink.as_ref()?.alias(part.offset, part.length) },
-            Self::DmaBuf(_) => None,
-        }
+        // SAFETY: as for a buffer.
+        unsafe { self.sink.as_ref()?.alias(part.offset, part.length) }
     }
+}
 
+impl Region {
     /// The part in whichever view there is. Posting checks that it suits.
     pub(crate) fn view(&self, part: &anyrdma_segment, is_read: bool) -> Result<Memory> {
         let (offset, length) = (part.offset, part.length);
         let (view, whole) = match self {
-            Self::Host(whole, Some(_)) if is_read => {
-                (self.sink(part).map(Into::into), whole.capacity())
+            Self::Host(host) => {
+                let sink = is_read.then(|| host.sink(part).map(Memory::Sink)).flatten();
+                (
+                    sink.or_else(|| host.buffer(part).map(Memory::Buffer)),
+                    host.buffer.capacity(),
+                )
             }
-            Self::Host(whole, _) => (self.buffer(part).map(Into::into), whole.capacity()),
             Self::DmaBuf(whole) => {
                 let slice = whole.slice(offset..offset.saturating_add(length));
-                (slice.ok().map(Into::into), whole.len())
+                (slice.ok().map(Memory::External), whole.len())
             }
         };
         view.ok_or_else(|| {
@@ -192,7 +194,7 @@ impl Region {
 
     fn close(mut self) -> Result<(), Refused<Self>> {
         let is_unique = match &mut self {
-            Self::Host(buffer, sink) => {
+            Self::Host(Host { buffer, sink }) => {
                 buffer.is_unique() && sink.as_mut().is_none_or(ReadSink::is_unique)
             }
             Self::DmaBuf(external) => external.is_unique(),
@@ -204,8 +206,18 @@ impl Region {
             return Err(Refused::new(error, self));
         }
         // A sink can be open to the peer, so the caller must hear if it stays so.
-        if let Self::Host(buffer, Some(sink)) = self {
-            (sink.into_buffer()).map_err(|no| no.map(|sink| Self::Host(buffer, Some(sink))))?;
+        if let Self::Host(Host {
+            buffer,
+            sink: Some(sink),
+        }) = self
+        {
+            let restore = |sink| {
+                Self::Host(Host {
+                    buffer,
+                    sink: Some(sink),
+                })
+            };
+            sink.into_buffer().map_err(|no| no.map(restore))?;
         }
         Ok(())
     }

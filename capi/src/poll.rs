@@ -1,9 +1,9 @@
 //! Taking a worker's events, and sleeping until there are some.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
-use anyrdma::{Operation, Queue, Token};
+use anyrdma::{ConnectionId, Operation, Queue, Token, Transfer};
 
 use crate::arguments::{Outputs, deadline, output};
 use crate::error::{Failure, Result, anyrdma_result};
@@ -118,7 +118,7 @@ impl State {
     }
 
     fn report(&mut self, events: &mut Outputs<anyrdma_event>) -> Result {
-        while let Some(event) = self.pending.pop_if(|_| !events.is_full()) {
+        while let Some(event) = self.pending.pop_if(|_| events.remaining() > 0) {
             if let Some(event) = self.ledger.report(event)? {
                 events.push(event);
             }
@@ -152,14 +152,37 @@ impl State {
 impl Ledger {
     #[inline(always)]
     fn serve(&mut self, queue: &mut Queue<'_>, events: &mut Outputs<anyrdma_event>) {
-        let blank = self.blank(ANYRDMA_EVENT_COMPLETED, queue.info().id);
-        while !events.is_full()
-            && let Some(done) = queue.completion()
-        {
-            let (token, kind) = (done.token, done.kind);
-            if let Some(event) = self.complete(&blank, token, kind, done.result(), done.memory) {
+        let (id, context) = (queue.info().id, self.context(queue.info().id));
+        loop {
+            take_plain(queue, events, id, context);
+            if events.remaining() == 0 {
+                return;
+            }
+            let Some(done) = queue.completion() else {
+                return;
+            };
+            let blank = anyrdma_event::new(ANYRDMA_EVENT_COMPLETED, id).with_context(context);
+            if let Some(event) =
+                self.complete(&blank, done.token, done.kind, done.result(), done.memory)
+            {
                 events.push(event);
             }
         }
     }
+}
+
+/// The commonest completions. In a function of its own, their loop has the registers to itself.
+#[inline(never)]
+fn take_plain(
+    queue: &mut Queue<'_>,
+    events: &mut Outputs<anyrdma_event>,
+    id: ConnectionId,
+    context: *mut c_void,
+) {
+    let blank = || anyrdma_event::new(ANYRDMA_EVENT_COMPLETED, id).with_context(context);
+    events.in_registers(|events| {
+        queue.take_plain(events.remaining(), |token, kind, length| {
+            events.push(blank().of(token, kind, &Transfer::of(length)));
+        });
+    });
 }

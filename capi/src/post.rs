@@ -8,10 +8,10 @@ use crate::arguments::{Inputs, output};
 use crate::domain::anyrdma_domain;
 use crate::error::{Failure, Result, anyrdma_result};
 use crate::handshake::anyrdma_connection;
-use crate::memory::Regions;
+use crate::memory::{Region, Regions};
 use crate::operation::{
     ANYRDMA_OPERATION_READ, ANYRDMA_OPERATION_RECEIVE, ANYRDMA_OPERATION_SEND,
-    ANYRDMA_OPERATION_WRITE, ANYRDMA_TOKEN_RECEIVE, anyrdma_operation,
+    ANYRDMA_OPERATION_WRITE, anyrdma_operation,
 };
 use crate::worker::{Ledger, anyrdma_worker};
 
@@ -46,19 +46,12 @@ pub unsafe extern "C" fn anyrdma_post(
     let posted = posted.unwrap_or(&mut unwanted).write(0);
     worker.call(|state| {
         // SAFETY: the header's rules.
-        let operations = unsafe { Inputs::new(operations, count) }?;
-        let outcome = state.worker.queue(connection.into(), |queue| {
-            each(
-                operations,
-                count,
-                posted,
-                #[inline(always)]
-                |operation, regions| {
-                    // SAFETY: the header's rules.
-                    unsafe { post(queue, operation, regions) }
-                },
-            )
+        let mut operations = unsafe { Inputs::new(operations, count) }?;
+        // SAFETY: the header's rules.
+        let outcome = (state.worker).queue(connection.into(), |queue| unsafe {
+            post(queue, &mut operations)
         });
+        *posted = count - operations.remaining();
         outcome.or_else(|error| state.ledger.find(connection).and(Err(error.into())))?
     })
 }
@@ -100,12 +93,16 @@ pub unsafe extern "C" fn anyrdma_shared_receives_post(
     worker.call(|state| {
         let id = queue.find(&state.ledger)?;
         // SAFETY: the header's rules.
-        let receives = unsafe { Inputs::new(receives, count) }?;
-        each(receives, count, posted, |receive, regions| {
+        let (mut receives, mut regions) =
+            (unsafe { Inputs::new(receives, count) }?, Regions::default());
+        while let Some(given) = receives.peek() {
             // SAFETY: the header's rules.
-            let (token, receive) = (Token(receive.token), unsafe { receive.get(regions) }?);
-            Ok(state.worker.post_shared(id, token, receive)?)
-        })
+            let receive = unsafe { given.get(&mut regions) }?;
+            state.worker.post_shared(id, Token(given.token), receive)?;
+            receives.skip();
+            *posted += 1;
+        }
+        Ok(())
     })
 }
 
@@ -133,63 +130,96 @@ impl anyrdma_shared_receives {
     }
 }
 
-/// Posts until one of the `count` is refused, and says how many were not.
-#[inline(always)]
-fn each(
-    mut operations: Inputs<'_, anyrdma_operation>,
-    count: usize,
-    posted: &mut usize,
-    mut post: impl FnMut(&anyrdma_operation, &mut Regions) -> Result,
-) -> Result {
-    let mut regions = Regions::default();
-    while let Some(operation) = operations.next() {
-        if let Err(failure) = post(operation, &mut regions) {
-            *posted = count - operations.remaining() - 1;
-            return Err(failure);
-        }
-    }
-    *posted = count;
-    Ok(())
-}
+type Operations<'a> = Inputs<'a, anyrdma_operation>;
 
-/// The commonest operations get code of their own, in which the queue keeps only their checks.
+/// Posts until one is refused.
 ///
 /// # Safety
 ///
-/// `given` keeps the header's rules.
+/// The operations keep the header's rules.
 #[inline(always)]
-unsafe fn post(queue: &mut Queue<'_>, given: &anyrdma_operation, regions: &mut Regions) -> Result {
-    let (token, local) = (Token(given.token), &given.local);
-    if given.flags == 0
-        && local.memory.id != 0
-        && let Ok(region) = regions.get(local.memory)
-    {
-        macro_rules! post {
-            ($view:ident, $operation:expr) => {
-                if let Some($view) = region.$view(local) {
-                    return Ok(queue.post(token, $operation)?);
+unsafe fn post(queue: &mut Queue<'_>, operations: &mut Operations<'_>) -> Result {
+    let mut regions = Regions::default();
+    while let Some(first) = operations.peek() {
+        let before = operations.remaining();
+        if first.flags == 0
+            && first.local.memory.id != 0
+            && let Ok(region) = regions.get(first.local.memory)
+        {
+            match first.kind {
+                ANYRDMA_OPERATION_SEND => {
+                    post_run::<ANYRDMA_OPERATION_SEND>(queue, operations, first, region)
                 }
-            };
+                ANYRDMA_OPERATION_RECEIVE => {
+                    post_run::<ANYRDMA_OPERATION_RECEIVE>(queue, operations, first, region)
+                }
+                ANYRDMA_OPERATION_WRITE => {
+                    post_run::<ANYRDMA_OPERATION_WRITE>(queue, operations, first, region)
+                }
+                ANYRDMA_OPERATION_READ => {
+                    post_run::<ANYRDMA_OPERATION_READ>(queue, operations, first, region)
+                }
+                _ => Ok(()),
+            }?;
         }
-        match given.kind {
-            ANYRDMA_OPERATION_SEND => post!(buffer, Operation::send(buffer)),
-            ANYRDMA_OPERATION_RECEIVE if given.token != ANYRDMA_TOKEN_RECEIVE => {
-                post!(buffer, Operation::receive(buffer))
-            }
-            ANYRDMA_OPERATION_WRITE => post!(buffer, Operation::write(buffer, given.remote.into())),
-            ANYRDMA_OPERATION_READ => post!(sink, Operation::read(sink, given.remote.into())),
-            _ => {}
+        if operations.remaining() == before {
+            // SAFETY: the caller's promise.
+            unsafe { post_one(queue, first, &mut regions) }?;
+            operations.skip();
         }
     }
-    // SAFETY: the caller's promise.
-    unsafe { post_any(queue, given, regions) }
+    Ok(())
+}
+
+/// Posts for as long as the operations are of this kind, have no flags, and lie within the host memory
+/// of the first. Knowing all that, the queue keeps only the checks that can concern them.
+#[inline(never)]
+fn post_run<const KIND: u32>(
+    queue: &mut Queue<'_>,
+    operations: &mut Operations<'_>,
+    first: &anyrdma_operation,
+    region: &Region,
+) -> Result {
+    let (Region::Host(host), memory) = (region, first.local.memory.id) else {
+        return Ok(());
+    };
+    let mut refusal = None;
+    operations.take_while(
+        #[inline(always)]
+        |given| {
+            if [given.kind, given.flags] != [KIND, 0] || given.local.memory.id != memory {
+                return false;
+            }
+            let (token, local, remote) = (Token(given.token), &given.local, given.remote.into());
+            let operation = match KIND {
+                ANYRDMA_OPERATION_SEND => host.buffer(local).map(Operation::send),
+                ANYRDMA_OPERATION_RECEIVE if token != Token::RECEIVE => {
+                    host.buffer(local).map(Operation::receive)
+                }
+                ANYRDMA_OPERATION_WRITE => {
+                    host.buffer(local).map(|it| Operation::write(it, remote))
+                }
+                ANYRDMA_OPERATION_READ => host.sink(local).map(|it| Operation::read(it, remote)),
+                _ => None,
+            };
+            let Some(operation) = operation else {
+                return false;
+            };
+            let Err(refused) = queue.post(token, operation) else {
+                return true;
+            };
+            refusal = Some(refused.error);
+            false
+        },
+    );
+    refusal.map_or(Ok(()), |error| Err(error.into()))
 }
 
 /// # Safety
 ///
 /// As for [`post`].
 #[inline(never)]
-unsafe fn post_any(
+unsafe fn post_one(
     queue: &mut Queue<'_>,
     given: &anyrdma_operation,
     regions: &mut Regions,

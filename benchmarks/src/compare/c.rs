@@ -25,7 +25,7 @@ unsafe extern "C" {
 
 pub fn rows() -> Vec<Row> {
     vec![Row {
-        name: "null/c".into(),
+        name: "null/from-c".into(),
         place: Place::Host,
         run: Box::new(|_| compare()),
     }]
@@ -60,12 +60,19 @@ fn compare() -> Result<Vec<Comparison>> {
     let all = counts::measure("c", 2 * WORKS.len())?;
     let cheapest = |name: &str, runs: &[Cost]| {
         let cost = runs.iter().min_by_key(|run| run.instructions);
-        cost.inspect(|cost| show_profile(name, cost)).map_or(0, |cost| cost.instructions)
+        cost.inspect(|cost| show_profile(name, cost))
+            .map_or(0, |cost| cost.instructions)
     };
-    let rows = WORKS.iter().zip(all.chunks(2 * RUNS)).map(|(&(work, _, target), both)| {
-        let work = format!("null device, from C: instructions for {work}");
-        let pair = (cheapest(&work, &both[..RUNS]), cheapest("the same from Rust", &both[RUNS..]));
-        count(work, "Rust's `Queue`", target, pair, OPERATIONS)
-    });
+    let rows = WORKS
+        .iter()
+        .zip(all.chunks(2 * RUNS))
+        .map(|(&(work, _, target), both)| {
+            let work = format!("null device, from C: instructions for {work}");
+            let pair = (
+                cheapest(&work, &both[..RUNS]),
+                cheapest("the same from Rust", &both[RUNS..]),
+            );
+            count(work, "Rust's `Queue`", target, pair, OPERATIONS)
+        });
     Ok(rows.collect())
 }

@@ -100,10 +100,16 @@ fn main() -> Result<()> {
 }
 
 fn select(patterns: &[String]) -> Result<Vec<Row>> {
-    let mut rows: Vec<_> = [null::rows(), c::rows(), host::rows(), memory::rows(), lab::rows()]
-        .into_iter()
-        .flatten()
-        .collect();
+    let mut rows: Vec<_> = [
+        null::rows(),
+        c::rows(),
+        host::rows(),
+        memory::rows(),
+        lab::rows(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect();
     let is_known = |pattern: &&String| rows.iter().any(|row| row.name.contains(*pattern));
     if let Some(pattern) = patterns.iter().find(|pattern| !is_known(pattern)) {
         bail!("no row is called {pattern:?}; --list names them");

@@ -187,6 +187,23 @@ impl Memory {
         Some((view, view.span))
     }
 
+    /// Drops it if it is one buffer or sink, and says whether it was.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn drop_exclusive(&mut self) -> bool {
+        let view = match std::mem::take(self) {
+            Self::Buffer(buffer) => buffer.view,
+            Self::Sink(sink) => sink.view,
+            other => {
+                std::hint::cold_path();
+                std::mem::forget(std::mem::replace(self, other));
+                return false;
+            }
+        };
+        view.release();
+        true
+    }
+
     /// Sets the lengths of the buffers to what a message of `length` bytes left in each.
     #[inline]
     pub fn set_received(&mut self, mut length: usize) {

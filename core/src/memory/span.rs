@@ -63,8 +63,12 @@ impl Span {
     /// `length` bytes from `offset` on, if it has them all.
     #[inline(always)]
     pub(super) fn checked_part(self, offset: usize, length: usize) -> Option<Self> {
+        // Going through `part` would clamp again, at 10 instructions for each of C's operations.
+        if offset.checked_add(length)? > self.length {
+            return None;
+        }
         let start = NonNull::new(self.as_ptr().wrapping_add(offset))?;
-        (length <= self.length.checked_sub(offset)?).then_some(Self { start, length })
+        Some(Self { start, length })
     }
 
     /// As many of the first `length` bytes as there are.

@@ -125,6 +125,12 @@ impl View {
         })
     }
 
+    /// Drops it, without first copying all of it to where a destructor could see it.
+    #[inline(always)]
+    pub(super) fn release(self) {
+        drop(self.backing);
+    }
+
     pub(super) fn is_unique(&mut self) -> bool {
         Arc::get_mut(&mut self.backing).is_some()
     }

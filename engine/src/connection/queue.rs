@@ -187,6 +187,31 @@ impl<'a> Queue<'a> {
         count
     }
 
+    /// For a caller that wants no memory back. Takes up to `most` completions, for as long as they are
+    /// plain successes with one buffer or sink, and shows `each` their tokens, kinds and lengths.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn take_plain(&mut self, most: usize, mut each: impl FnMut(Token, OperationKind, usize)) {
+        let sends = &mut self.connection.sends.work;
+        let work = match sends.has_finished() {
+            true => sends,
+            false => &mut self.connection.receives,
+        };
+        work.take_while(
+            most,
+            #[inline(always)]
+            |entry| {
+                let is_plain = (matches!(entry.outcome, Ok(Detail::None))
+                    & (entry.token != Token::RECEIVE))
+                    && entry.memory.drop_exclusive();
+                if is_plain {
+                    each(entry.token, entry.kind, entry.length as usize);
+                }
+                is_plain
+            },
+        );
+    }
+
     /// Appends every completion that is left to `events`.
     #[doc(hidden)]
     #[inline(always)]

@@ -108,6 +108,18 @@ impl WorkQueue {
         Some(entry)
     }
 
+    /// Shows `take` up to `most` of the oldest finished entries, until it declines one or the ring turns.
+    /// It leaves vacant those that it takes.
+    #[inline(always)]
+    pub(super) fn take_while(&mut self, most: usize, mut take: impl FnMut(&mut Entry) -> bool) {
+        let place = self.taken as usize & self.entries.len().wrapping_sub(1);
+        let count = most.min(self.finished.wrapping_sub(self.taken) as usize);
+        let end = self.entries.len().min(place + count);
+        let run = self.entries.get_mut(place..end).unwrap_or_default();
+        let declined = run.iter_mut().position(|entry| !take(entry));
+        self.taken = (self.taken).wrapping_add(declined.unwrap_or(run.len()) as u32);
+    }
+
     /// Makes room for `wanted` entries, and at least for those that it has.
     #[cold]
     pub(super) fn resize(&mut self, wanted: usize) {
@@ -150,5 +162,35 @@ mod tests {
             assert_eq!(queue.take_if(|_| true).unwrap().token, Token(round));
         }
         assert_eq!((queue.unfinished(), queue.finished), (40, 19));
+    }
+
+    #[test]
+    fn a_run_ends_at_the_limit_a_refusal_the_turn_of_the_ring_and_the_unfinished() {
+        let start = u32::MAX - 4;
+        let mut queue = WorkQueue {
+            taken: start,
+            finished: start,
+            posted: start,
+            ..Default::default()
+        };
+        queue.take_while(1, |_| panic!("it has no entries"));
+        for token in 0..8 {
+            queue.reserve(Token(token), OperationKind::Send, ManuallyDrop::default());
+            queue.commit();
+        }
+        queue.finish(7);
+        let mut shown = |most, refused| {
+            let mut tokens = Vec::new();
+            queue.take_while(most, |entry| {
+                tokens.push(entry.token.0);
+                entry.token.0 != refused
+            });
+            tokens
+        };
+        assert_eq!(shown(2, 9), [0, 1]);
+        assert_eq!(shown(9, 3), [2, 3]);
+        assert_eq!(shown(9, 9), [3, 4]);
+        assert_eq!(shown(9, 9), [5, 6]);
+        assert!(shown(9, 9).is_empty());
     }
 }
