@@ -7,7 +7,7 @@ static void capabilities_decide_the_choice(void) {
     CHECK(device && !strcmp(device->transport, getenv("ANYRDMA_TRANSPORT")) && !device->problem);
     const anyrdma_capabilities *can = device->capabilities;
     bool is_roce = strstr(device->transport, "roce");
-    CHECK(can->connect_data == (is_roce ? 44 : 496) && !can->unsupported[ANYRDMA_FEATURE_ECE] == is_roce);
+    CHECK(!can->unsupported[ANYRDMA_FEATURE_ECE] == is_roce);
     CHECK(can->emulated & ANYRDMA_BIT(ANYRDMA_FEATURE_CREDITS) && can->unsupported[63]);
 
     anyrdma_listener listener;
@@ -37,7 +37,16 @@ static void each_step_carries_its_data(void) {
     anyrdma_listener listener = approach(&active, &passive, &options);
     bool has_ece = has(&active, ANYRDMA_FEATURE_ECE), reviews = has(&active, ANYRDMA_FEATURE_REJECT_REPLY);
 
-    anyrdma_offer offer = offer_of("knock");
+    static const char long_data[1024];
+    const anyrdma_device *device;
+    OK(anyrdma_devices(active.worker, &options, &device));
+    anyrdma_offer offer = {
+        .size = sizeof offer, .data = long_data, .data_length = device->capabilities->connect_data + 1};
+    char limit[32];
+    snprintf(limit, sizeof limit, "limit of %zu", device->capabilities->connect_data);
+    FAILS(anyrdma_connect(active.worker, active.connection, &offer, WAIT), ANYRDMA_TOO_LARGE, limit);
+
+    offer = offer_of("knock");
     offer.ece = (anyrdma_ece){0x1234, 7};
     if (!has_ece) {
         FAILS(anyrdma_connect(active.worker, active.connection, &offer, WAIT), ANYRDMA_UNSUPPORTED, "ece");
@@ -59,6 +68,7 @@ static void each_step_carries_its_data(void) {
         info = next(&active, ANYRDMA_EVENT_REPLY).info;
         HOLDS(info, "come in");
         OK(anyrdma_confirm(active.worker, active.connection));
+        FAILS(anyrdma_confirm(active.worker, active.connection), ANYRDMA_INVALID_STATE, "");
     }
     info = next(&active, ANYRDMA_EVENT_CONNECTED).info;
     HOLDS(info, "come in");

@@ -17,6 +17,9 @@ use support::{Server, complaint, example, home, missing, output, trial};
 
 type Test = fn(&Prefix, Language, Transport);
 
+const ECHO: &str = "examples/echo.c";
+const KEY_VALUE: &str = "examples/key_value.c";
+const CALLS: &str = "tests/lab_c/calls.c";
 const ALL: &[Transport] = &[Roce, Iwarp, UserRoce, UserIwarp];
 
 fn main() -> ExitCode {
@@ -49,6 +52,19 @@ fn main() -> ExitCode {
         ),
     ];
     let (prefix, mut trials) = (Arc::new(Prefix::new()), Vec::new());
+    // Compiling is most of the work, and the lab's processor is emulated.
+    if std::env::args().any(|it| it == "--build") {
+        for (source, languages) in [
+            (ECHO, &[C11, Cpp17][..]),
+            (KEY_VALUE, &[C11, Cpp17]),
+            (CALLS, &[C11]),
+        ] {
+            languages
+                .iter()
+                .for_each(|&language| drop(prefix.command(source, language, Roce)));
+        }
+        return ExitCode::SUCCESS;
+    }
     let lacks_tools =
         (!["cc", "c++", "pkg-config"].into_iter().all(has)).then_some("needs g++ and pkg-config");
     for (name, test, languages, transports) in tests {
@@ -77,7 +93,7 @@ fn main() -> ExitCode {
 fn echo(prefix: &Prefix, language: Language, transport: Transport) {
     assert!(include_str!("../../examples/echo.c").lines().count() < 40);
     let mut server = Server::start(example("echo", transport, &["serve", home(transport)]));
-    let mut client = prefix.command("examples/echo.c", language, transport);
+    let mut client = prefix.command(ECHO, language, transport);
     let said = output(client.args([&server.address, "hello"]));
     let by_rust = output(&mut example("echo", transport, &[&server.address, "hello"]));
     assert!(
@@ -96,7 +112,7 @@ fn echo(prefix: &Prefix, language: Language, transport: Transport) {
 }
 
 fn key_value(prefix: &Prefix, language: Language, transport: Transport) {
-    let mut serve = prefix.command("examples/key_value.c", language, transport);
+    let mut serve = prefix.command(KEY_VALUE, language, transport);
     serve.arg(home(transport));
     let server = Server::start(serve);
     let at = &server.address;
@@ -152,7 +168,7 @@ fn dma_buf(prefix: &Prefix) {
 }
 
 fn calls(prefix: &Prefix, group: &str, transport: Transport) -> Command {
-    let mut command = prefix.command("tests/lab_c/calls.c", C11, transport);
+    let mut command = prefix.command(CALLS, C11, transport);
     command.args([group, home(transport)]);
     command
 }

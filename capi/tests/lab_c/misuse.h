@@ -269,6 +269,7 @@ static void misuse(void) {
     IS_OUT_OF_STEP(anyrdma_connect(active.worker, active.connection, NULL, 0));
     IS_OUT_OF_STEP(anyrdma_accept(passive.worker, passive.connection, NULL, 0));
     IS_OUT_OF_STEP(anyrdma_reject(passive.worker, passive.connection, ANYRDMA_REJECT_CONSUMER, NULL, 0));
+    IS_OUT_OF_STEP(anyrdma_prepare(passive.worker, passive.connection, NULL, NULL));
     stale_connection(active.worker, passive.connection);
     IS_STALE(anyrdma_domain_free((anyrdma_domain){active.worker.id}));
 

@@ -141,6 +141,45 @@ static void a_grant_is_written_read_and_counted_until_it_is_revoked(void) {
     free_ends(&active, &passive);
 }
 
+// Runs of one kind have a path of their own. The rounds take the send queue's ring past its end.
+static void runs_of_writes_and_reads_stop_at_a_refusal(void) {
+    enum { RUN = 5, GOOD = 2 * RUN };
+    end active, passive;
+    char open[RUN] = "", sink[RUN];
+    pair(&active, &passive, NULL);
+    anyrdma_grant grant;
+    anyrdma_remote remote;
+    OK(anyrdma_grant_open(passive.domain, open, RUN, ANYRDMA_ROLE_READ_SOURCE | ANYRDMA_ROLE_WRITE_TARGET, &grant));
+    OK(anyrdma_grant_remote(grant, &remote));
+    anyrdma_memory source = registered(&active, text, sizeof text, ANYRDMA_ROLE_WRITE_SOURCE);
+    anyrdma_memory target = registered(&active, sink, RUN, ANYRDMA_ROLE_READ_SINK);
+    for (size_t round = 0; round < 4; round++) {
+        anyrdma_operation batch[GOOD + 2];
+        for (size_t i = 0; i < GOOD + 2; i++) {
+            batch[i] = i < RUN ? operation(ANYRDMA_OPERATION_WRITE, source, round + i, 1)
+                               : operation(ANYRDMA_OPERATION_READ, target, i % RUN, 1);
+            batch[i].remote = (anyrdma_remote){remote.address + i % RUN, 1, remote.key};
+            batch[i].token = i;
+        }
+        // The queue refuses the one, and the memory the other.
+        batch[GOOD].local.length = round % 2 ? 0 : RUN + 1;
+        size_t posted;
+        FAILS(anyrdma_post(active.worker, active.connection, batch, GOOD + 2, &posted), ANYRDMA_INVALID_INPUT,
+              round % 2 ? "does not fit" : "do not lie within");
+        CHECK(posted == GOOD);
+        anyrdma_event events[3];
+        for (size_t done = 0; done < GOOD;)
+            for (size_t i = 0, count = poll_some(&active, events); i < count; i++, done++)
+                CHECK(events[i].token == done && events[i].operation == batch[done].kind && events[i].length == 1 &&
+                      !events[i].error);
+        CHECK(!memcmp(sink, text + round, RUN));
+    }
+    OK(anyrdma_memory_deregister(source));
+    OK(anyrdma_memory_deregister(target));
+    OK(anyrdma_grant_revoke(grant));
+    free_ends(&active, &passive);
+}
+
 static void a_grant_for_one_io_holds_its_memory(void) {
     end active, passive;
     char block[8] = "";
@@ -228,6 +267,7 @@ static void operations(void) {
     a_batch_stops_where_the_queue_is_full_and_keeps_its_order();
     own_receives_take_lists_and_fail_at_the_end();
     a_grant_is_written_read_and_counted_until_it_is_revoked();
+    runs_of_writes_and_reads_stop_at_a_refusal();
     a_grant_for_one_io_holds_its_memory();
     shared_receives_serve_a_connection();
     if (strstr(getenv("ANYRDMA_TRANSPORT"), "roce"))

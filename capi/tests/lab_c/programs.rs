@@ -17,12 +17,19 @@ pub enum Language {
     Cpp17,
 }
 
+/// Names a folder that is kept, so that the lab can run what this machine has built.
+const KEPT: &str = "ANYRDMA_TEST_C_PROGRAMS";
+
 /// A folder with the library as it is installed, and the programs that are built against it.
 pub struct Prefix(PathBuf);
 
 impl Prefix {
     pub fn new() -> Self {
-        let folder = std::env::temp_dir().join(format!("anyrdma-c-{}", std::process::id()));
+        let own = || std::env::temp_dir().join(format!("anyrdma-c-{}", std::process::id()));
+        let folder = std::env::var_os(KEPT).map_or_else(own, PathBuf::from);
+        if folder.join("samples.h").exists() {
+            return Self(folder);
+        }
         fs::create_dir_all(folder.join("lib")).unwrap();
         let built = std::env::current_exe()
             .unwrap()
@@ -39,8 +46,8 @@ impl Prefix {
         Self(folder)
     }
 
-    /// Runs the program of a source file, which is built the first time. On this machine, C runs
-    /// under valgrind. The lab's emulated processor is too slow for that.
+    /// Runs the program of a source file, which is built the first time. C++ has AddressSanitizer.
+    /// C runs under valgrind, except in the lab, where that would take three minutes.
     pub fn command(&self, source: &str, language: Language, transport: Transport) -> Command {
         let program = self
             .0
@@ -65,6 +72,8 @@ impl Prefix {
             ]);
             command.args(["--show-leak-kinds=definite"]).arg(&program);
         }
+        let known = format!("suppressions={PACKAGE}/tests/lab_c/known-leaks:print_suppressions=0");
+        command.env("LSAN_OPTIONS", known);
         command.env("ANYRDMA_TRANSPORT", transport.name());
         command
     }
@@ -75,8 +84,12 @@ impl Prefix {
             "PKG_CONFIG_PATH='{folder}' pkg-config --cflags --libs anyrdma"
         ));
         let (compiler, dialect) = match language {
-            Language::C11 => ("cc", ["-xc", "-std=c11"]),
-            Language::Cpp17 => ("c++", ["-xc++", "-std=c++17"]),
+            Language::C11 => ("cc", &["-xc", "-std=c11"][..]),
+            // With the address randomisation of recent kernels, a PIE can land on GCC 12's sanitizer.
+            Language::Cpp17 => (
+                "c++",
+                &["-xc++", "-std=c++17", "-fsanitize=address", "-no-pie"][..],
+            ),
         };
         output(
             Command::new(compiler)
@@ -99,7 +112,9 @@ impl Prefix {
 
 impl Drop for Prefix {
     fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.0);
+        if std::env::var_os(KEPT).is_none() {
+            let _ = fs::remove_dir_all(&self.0);
+        }
     }
 }
 
