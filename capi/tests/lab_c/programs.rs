@@ -72,8 +72,6 @@ impl Prefix {
             ]);
             command.args(["--show-leak-kinds=definite"]).arg(&program);
         }
-        let known = format!("suppressions={PACKAGE}/tests/lab_c/known-leaks:print_suppressions=0");
-        command.env("LSAN_OPTIONS", known);
         command.env("ANYRDMA_TRANSPORT", transport.name());
         command
     }

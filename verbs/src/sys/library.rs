@@ -1,11 +1,13 @@
 //! One of rdma-core's libraries, loaded at run time.
 
+use std::mem::ManuallyDrop;
+
 use super::Unloadable;
 
 pub(super) struct Library {
     name: &'static str,
     /// Never unloaded, since its functions are kept.
-    loaded: &'static libloading::Library,
+    loaded: ManuallyDrop<libloading::Library>,
 }
 
 impl Library {
@@ -14,7 +16,7 @@ impl Library {
         match unsafe { libloading::Library::new(name) } {
             Ok(loaded) => Ok(Self {
                 name,
-                loaded: Box::leak(Box::new(loaded)),
+                loaded: ManuallyDrop::new(loaded),
             }),
             Err(error) => Err(unopened(name, &error, cfg!(target_feature = "crt-static"))),
         }
