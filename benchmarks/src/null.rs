@@ -204,6 +204,7 @@ unsafe impl Provider for NullDevice {
                 shared_by: None,
                 length,
                 detail: Detail::None,
+                is_solicited: false,
             };
             let target = match work.action {
                 Action::Send { .. } => {

@@ -135,6 +135,7 @@ struct Details {
     raw_status: Option<RawStatus>,
     reject_reason: Option<RejectReason>,
     data: Vec<u8>,
+    is_refusal: bool,
 }
 
 impl Error {
@@ -216,6 +217,7 @@ impl Error {
             raw_status: None,
             reject_reason: None,
             data: Vec::new(),
+            is_refusal: false,
         }))
     }
 
@@ -299,6 +301,18 @@ impl Error {
     #[must_use]
     pub fn with_data(self, data: Vec<u8>) -> Self {
         self.amend(|details| details.data = data)
+    }
+
+    /// Says that this end has refused what the peer sent, and not the other way round.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn into_refusal(self) -> Self {
+        self.amend(|details| details.is_refusal = true)
+    }
+
+    #[doc(hidden)]
+    pub fn is_refusal(&self) -> bool {
+        self.0.is_refusal
     }
 
     fn amend(mut self, change: impl FnOnce(&mut Details)) -> Self {

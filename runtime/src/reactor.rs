@@ -234,7 +234,7 @@ impl Reactor {
 
     /// Reports what is ready within `limit`, and returns whether the alarm had gone off. The bell is for
     /// the set's owner, so only the owner silences it.
-    pub(crate) fn collect(
+    pub fn collect(
         &self,
         owner: bool,
         limit: Option<Duration>,

@@ -57,6 +57,17 @@ pub trait Observer: Any + Debug + Send + Sync {
     fn admit(&self, length: usize, roles: Roles, rights: Rights) -> Result<Box<dyn Send + Sync>>;
 }
 
+/// How verbs let a program name its memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Naming {
+    /// The address by which the first byte is known.
+    pub start: u64,
+    /// The key, if it is not to be drawn.
+    pub key: Option<RemoteKey>,
+    /// Whether a message can close it, as it can a window of type 2.
+    pub can_be_invalidated: bool,
+}
+
 /// How many dropped grants a domain remembers.
 const REMEMBERED: usize = 4096;
 
@@ -137,7 +148,7 @@ impl Keys {
             Err(Fault::UnknownKey) if self.was_dropped(key, Rights::empty()) => return Ok(()),
             found => found?,
         };
-        if region.open_rights().is_empty() {
+        if !region.can_be_invalidated {
             return Err(Fault::Rights);
         }
         region.invalidate();
@@ -197,6 +208,35 @@ impl Registrar for Keys {
 }
 
 impl Keys {
+    /// Opens `addresses` with exactly `rights`. `None` means that the key is taken.
+    ///
+    /// # Safety
+    ///
+    /// Until the registration is dropped they stay mapped, and writable if the rights let anyone write.
+    /// No Rust code has a reference to them.
+    #[allow(unsafe_code, reason = "the region counts on the caller's promise")]
+    pub unsafe fn register_as(
+        &self,
+        addresses: std::ops::Range<u64>,
+        rights: Rights,
+        naming: Naming,
+    ) -> Option<Box<dyn Registration>> {
+        let (start, roles) = (naming.start, Roles::all());
+        // SAFETY: by our contract, and dropping the registration closes the region.
+        let mut region = unsafe { Region::new(addresses, start, self.domain, roles, rights, None) };
+        region.can_be_invalidated = naming.can_be_invalidated;
+        let region = Arc::new(region);
+        Some(Box::new(Registered {
+            key: match naming.key {
+                Some(key) => self.table.insert_at(key.0, &region)?,
+                None => self.table.insert(&region),
+            },
+            region,
+            keys: self.clone(),
+            _admitted: None,
+        }))
+    }
+
     /// # Safety
     ///
     /// As for [`Region::new`], until the registration is closed.

@@ -28,12 +28,14 @@ mod external;
 pub mod fork;
 pub mod host;
 mod keys;
+pub mod launch;
 #[allow(unsafe_code)]
 mod option;
 mod receives;
 mod region;
 mod spares;
 mod table;
+pub mod tap;
 #[allow(unsafe_code)]
 pub mod tcp;
 #[allow(unsafe_code)]
@@ -42,7 +44,7 @@ pub mod udp;
 mod watch;
 
 pub use area::{Area, Reading, Writing};
-pub use keys::{Fault, Keys, Observer};
+pub use keys::{Fault, Keys, Naming, Observer};
 pub use receives::{Receive, ReceiveQueue, SharedQueues};
 pub use spares::SpareQueues;
 pub use table::KeyTable;

@@ -63,6 +63,11 @@ impl ReceiveQueue {
         self.returned.push(receive);
     }
 
+    /// As `Provider::recall_receives`.
+    pub fn recall(&mut self) -> Vec<WorkId> {
+        std::iter::from_fn(|| Some(self.take()?.id)).collect()
+    }
+
     /// Whether none waits.
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty() && self.returned.is_empty()

@@ -23,6 +23,8 @@ pub(crate) struct Region {
     roles: Roles,
     rights: Rights,
     pub(crate) external: Option<External>,
+    /// Whether a message can close it.
+    pub(crate) can_be_invalidated: bool,
     state: Mutex<State>,
 }
 
@@ -64,15 +66,18 @@ impl Region {
         rights: Rights,
         external: Option<External>,
     ) -> Self {
-        Self {
+        let mut region = Self {
             span,
             start,
             domain,
             roles,
             rights,
             external,
+            can_be_invalidated: false,
             state: Mutex::default(),
-        }
+        };
+        region.can_be_invalidated = !region.open_rights().is_empty();
+        region
     }
 
     pub(crate) fn rights(&self) -> Rights {

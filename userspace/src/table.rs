@@ -69,15 +69,19 @@ impl KeyTable {
         loop {
             let mut hasher = self.secret.clone();
             hasher.write_u64(self.drawn.fetch_add(1, Ordering::Relaxed));
-            let key = hasher.finish() as u32;
-            // iWARP reserves the keys whose index, the upper 24 bits, is 0.
-            if key >> 8 != 0
-                && key < external::FIRST_KEY
-                && let Entry::Vacant(place) = self.shard(key).entry(key)
-            {
-                place.insert(region.clone());
+            if let Some(key) = self.insert_at(hasher.finish() as u32, region) {
                 return key;
             }
+        }
+    }
+
+    /// Returns `key`, unless it is taken or reserved.
+    pub(crate) fn insert_at(&self, key: u32, region: &Arc<Region>) -> Option<u32> {
+        // iWARP reserves the keys whose index, the upper 24 bits, is 0.
+        let is_usable = key >> 8 != 0 && key < external::FIRST_KEY;
+        match self.shard(key).entry(key) {
+            Entry::Vacant(place) if is_usable => Some(*place.insert_entry(region.clone()).key()),
+            _ => None,
         }
     }
 

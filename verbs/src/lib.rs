@@ -105,6 +105,13 @@ pub use objects::context::Attributes;
 pub use provider::KernelProvider;
 pub use rules::{Protocol, Refusal, RefusalKind, ReportedDepths, Rules};
 
+/// rdma-core's structures and constants, for the drop-in that stands in for it.
+pub mod abi {
+    pub use crate::objects::address::RawAddress;
+    pub use crate::sys::constants::*;
+    pub use crate::sys::structs::*;
+}
+
 /// Every change under these locks is complete or not begun, so a panic elsewhere spoils nothing.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -56,7 +56,7 @@ mod watched;
 
 use anyrdma_core::{Result, Transport};
 use anyrdma_engine::provider::Provider;
-use anyrdma_runtime::Runtime;
+use anyrdma_runtime::{Reactor, Runtime};
 
 pub use protocol::Terminate;
 #[cfg(feature = "fuzzing")]
@@ -94,8 +94,13 @@ impl UserIwarp {
     /// A worker on what `wrap` makes of its provider.
     #[doc(hidden)]
     pub fn wrapped(wrap: impl FnOnce(Box<dyn Provider>) -> Box<dyn Provider>) -> Result<Self> {
-        let open = |reactor: &_| provider::SocketProvider::new(reactor, Settings::new());
-        Runtime::with_boxed(|reactor| wrap(Box::new(open(reactor)))).map(Self)
+        Runtime::with_boxed(|reactor| wrap(Self::provider(reactor))).map(Self)
+    }
+
+    /// The transport with no engine above it.
+    #[doc(hidden)]
+    pub fn provider(reactor: &Reactor) -> Box<dyn Provider> {
+        Box::new(provider::SocketProvider::new(reactor, Settings::new()))
     }
 }
 

@@ -15,11 +15,11 @@ use anyrdma_engine::Timers;
 use anyrdma_engine::provider::Readiness;
 use anyrdma_engine::provider::{
     Batch as WorkBatch, Detached, Ends, Handshake, LinkId, ListenerKey, Notice, Notices, Progress,
-    Provider, QueueRequest, ReceiveQueueId, Release, SharedKey, Urgency,
+    Provider, QueueRequest, ReceiveQueueId, Release, SharedKey, Urgency, WorkId,
 };
 use anyrdma_runtime::Reactor;
 use anyrdma_userspace::fork::Uninherited;
-use anyrdma_userspace::{AddressWatch, Area, Keys, SharedQueues, host};
+use anyrdma_userspace::{AddressWatch, Area, Keys, ReceiveQueue, SharedQueues, host};
 use slab::Slab;
 use socket2::SockRef;
 
@@ -121,6 +121,15 @@ impl SocketProvider {
     #[inline]
     fn link(&mut self, id: LinkId) -> Option<&mut Link> {
         self.links.get_mut(id.index())?.as_mut()
+    }
+
+    /// `None` if it is that of a link which has ended.
+    #[inline]
+    fn receives(&mut self, queue: ReceiveQueueId) -> Result<Option<&mut ReceiveQueue>> {
+        Ok(match queue {
+            ReceiveQueueId::Own(link) => self.link(link).map(|link| &mut link.receives),
+            ReceiveQueueId::Shared(key) => Some(self.common.shared.get(key, Step::Post)?),
+        })
     }
 
     /// Runs `step` on a link, unless it has ended, and ends it if that fails.
@@ -512,11 +521,7 @@ unsafe impl Provider for SocketProvider {
     }
 
     unsafe fn post_receive(&mut self, queue: ReceiveQueueId, batch: &mut WorkBatch) -> Result<()> {
-        let queue = match queue {
-            ReceiveQueueId::Own(link) => self.link(link).map(|link| &mut link.receives),
-            ReceiveQueueId::Shared(key) => Some(self.common.shared.get(key, Step::Post)?),
-        };
-        if let Some(queue) = queue {
+        if let Some(queue) = self.receives(queue)? {
             // SAFETY: by our contract.
             (batch.iter()).for_each(|work| unsafe { queue.post(work.id, work.entries) });
         }
@@ -637,6 +642,11 @@ unsafe impl Provider for SocketProvider {
         let mut links = self.links.iter().filter_map(|(_, link)| link.as_ref());
         let is_in_use = links.any(|link| link.shared == Some(queue));
         self.common.shared.close(queue, is_in_use)
+    }
+
+    fn recall_receives(&mut self, queue: ReceiveQueueId) -> Vec<WorkId> {
+        let queue = self.receives(queue).ok().flatten();
+        queue.map_or_else(Vec::new, ReceiveQueue::recall)
     }
 
     fn adopt(

@@ -8,7 +8,7 @@ use anyrdma_core::{Address, Error, ErrorKind, Options, Result, Step};
 use anyrdma_runtime::simulation::{self, TcpSocket};
 use anyrdma_runtime::{Source, Watchable};
 use anyrdma_userspace::fork::Uninherited;
-use anyrdma_userspace::{host, tcp};
+use anyrdma_userspace::{host, tap, tcp};
 use rustix::net::{RecvFlags, SendFlags, SocketFlags};
 use socket2::{Domain, SockAddr, Type};
 
@@ -37,7 +37,10 @@ impl Socket {
             })?),
         };
         match &socket {
-            System(it) => configure(it)?,
+            System(it) => {
+                configure(it)?;
+                tap::installed().map_or(Ok(()), |tap| tap.prepare(it))?;
+            }
             Simulated(it) => it.keep_alive(liveness::PATIENCE),
         }
         socket.set_type_of_service(type_of_service)?;

@@ -2,9 +2,11 @@
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::net::Shutdown;
+use std::ops::Deref;
 
 use anyrdma_core::Result;
 use anyrdma_runtime::{Interest, Reactor};
+use anyrdma_userspace::tap::{self, Passage};
 
 use super::socket::Socket;
 
@@ -106,9 +108,31 @@ impl Watched {
         Some((self.socket.unacknowledged()? as u64).saturating_sub(self.is_shut.into()))
     }
 
-    fn count(&mut self, written: usize) -> usize {
-        self.written += written as u64;
-        written
+    /// Accounts for the first `length` bytes of `pieces`.
+    #[inline]
+    fn count(
+        &mut self,
+        is_sent: bool,
+        pieces: &[impl Deref<Target = [u8]>],
+        length: usize,
+    ) -> usize {
+        if let Some(tap) = tap::installed()
+            && let (Ok(local), Ok(peer)) = (self.socket.local_address(), self.socket.peer_address())
+        {
+            let passage = Passage {
+                local,
+                peer,
+                is_sent,
+                stream: Some((self.written, self.received)),
+            };
+            let bytes = pieces.iter().flat_map(|piece| piece.iter().copied());
+            tap.record(passage, &Vec::from_iter(bytes.take(length)));
+        }
+        match is_sent {
+            true => self.written += length as u64,
+            false => self.received += length as u64,
+        }
+        length
     }
 }
 
@@ -124,24 +148,22 @@ impl Read for Watched {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.socket.read(buffer)?;
         self.peer_closed |= count == 0;
-        self.received += count as u64;
-        Ok(count)
+        Ok(self.count(false, &[buffer], count))
     }
 
     fn read_vectored(&mut self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
         let count = self.socket.read_vectored(buffers)?;
-        self.received += count as u64;
-        Ok(count)
+        Ok(self.count(false, buffers, count))
     }
 }
 
 impl Write for Watched {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        Ok(self.count(self.socket.write(bytes)?))
+        Ok(self.count(true, &[bytes], self.socket.write(bytes)?))
     }
 
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        Ok(self.count(self.socket.write_vectored(slices)?))
+        Ok(self.count(true, slices, self.socket.write_vectored(slices)?))
     }
 
     fn flush(&mut self) -> io::Result<()> {

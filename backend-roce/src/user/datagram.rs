@@ -1,12 +1,17 @@
 //! An endpoint of the unreliable datagram service.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyrdma_core::{DatagramPeer, Error, ErrorKind, Result, Step};
-use anyrdma_engine::provider::{Action, Detail, Flags, LinkId, Notice, Notices, Work, WorkId};
+use anyrdma_engine::provider::{
+    Action, Detail, Flags, LinkId, Notice, Notices, ROUTING_HEADER, Work, WorkId,
+};
 use anyrdma_userspace::{Area, Fault, Receive, ReceiveQueue};
+use etherparse::ip_number::UDP;
+use etherparse::{Ipv4Header, Ipv6Header};
 
 use super::DropReason;
 
@@ -28,10 +33,14 @@ pub struct Remote {
 #[derive(Debug)]
 pub struct Endpoint {
     queue_pair: QueuePair,
-    mtu: Mtu,
+    pub mtu: Mtu,
     class: u8,
+    /// The queue key that it takes.
+    pub key: u32,
+    /// Whether each datagram comes behind its routing header, as verbs have it.
+    pub gives_headers: bool,
     /// The service that was looked up.
-    service: Option<Remote>,
+    pub service: Option<Remote>,
     senders: Senders,
     count: u64,
     /// Signalled sends, whose completions are reported at the next flush.
@@ -44,6 +53,8 @@ impl Endpoint {
             queue_pair,
             mtu,
             class,
+            key: KEY,
+            gives_headers: false,
             service,
             senders: Senders::default(),
             count: 0,
@@ -53,6 +64,10 @@ impl Endpoint {
 
     pub fn knows(&self, peer: DatagramPeer) -> bool {
         self.senders.remotes.contains_key(&peer.into())
+    }
+
+    pub fn name(&mut self, remote: Remote) -> DatagramPeer {
+        self.senders.note(remote)
     }
 
     pub fn send(&mut self, work: &Work<'_>, area: &Area, wire: &mut impl Wire) -> Result<()> {
@@ -117,14 +132,23 @@ impl Endpoint {
         notices: &mut Notices,
     ) -> Result<(), DropReason> {
         let Body::Datagram {
-            key: KEY,
+            key,
             source,
             immediate,
         } = header.body
         else {
             return Err(DropReason::Stray);
         };
+        if key != self.key {
+            return Err(DropReason::Stray);
+        }
         let mut receive = receives.take().ok_or(DropReason::NoReceive)?;
+        if self.gives_headers {
+            let detail = Detail::Routed(source.0, immediate);
+            let notice = place_with_header(receive, shared_by, path, payload, detail);
+            notices.push(notice.solicited(header.solicited));
+            return Ok(());
+        }
         if receive.area.copy_in(0, payload).is_err() {
             receives.put_back(receive);
             return Err(DropReason::NoReceive);
@@ -139,6 +163,54 @@ impl Endpoint {
         notices.push(Notice::received(id, shared_by, payload.len(), detail));
         Ok(())
     }
+}
+
+/// Fills a receive as a device does. One that is too small fails, which is left to its user to act on.
+fn place_with_header(
+    Receive { id, mut area }: Receive,
+    shared_by: Option<LinkId>,
+    path: &Path,
+    payload: &[u8],
+    detail: Detail,
+) -> Notice {
+    let length = ROUTING_HEADER + payload.len();
+    let placed = (area.copy_in(ROUTING_HEADER, payload))
+        .and_then(|()| area.copy_in(0, &routing_header(path, payload.len())));
+    if placed.is_err() {
+        let what = "a datagram with its routing header of 40 bytes";
+        let error = Error::too_large(Step::Transfer, what, length, area.len());
+        return Notice::Failed(id, shared_by, Some(error.into_refusal()));
+    }
+    Notice::received(id, shared_by, length, detail)
+}
+
+/// The IP header that a datagram came with, at the end of the room for it.
+fn routing_header(path: &Path, payload: usize) -> [u8; ROUTING_HEADER] {
+    const HOP_LIMIT: u8 = 64;
+    // UDP, the base and datagram headers, and the CRC.
+    let length = (8 + 12 + 8 + payload.next_multiple_of(4) + 4) as u16;
+    let mut bytes = [0; ROUTING_HEADER];
+    match (path.peer.ip, path.local.ip) {
+        (IpAddr::V4(from), IpAddr::V4(to)) => {
+            let header = Ipv4Header::new(length, HOP_LIMIT, UDP, from.octets(), to.octets());
+            let mut header = header.unwrap_or_default();
+            header.header_checksum = header.calc_header_checksum();
+            bytes[Ipv4Header::MIN_LEN..].copy_from_slice(&header.to_bytes());
+        }
+        (IpAddr::V6(from), IpAddr::V6(to)) => {
+            let header = Ipv6Header {
+                payload_length: length,
+                next_header: UDP,
+                hop_limit: HOP_LIMIT,
+                source: from.octets(),
+                destination: to.octets(),
+                ..Ipv6Header::default()
+            };
+            bytes = header.to_bytes();
+        }
+        _ => {}
+    }
+    bytes
 }
 
 /// The endpoints most recently heard from, in trees, whose size stays level as they turn over.

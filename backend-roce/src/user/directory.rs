@@ -5,12 +5,12 @@ use std::collections::btree_map::Entry;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use anyrdma_engine::provider::ListenerKey;
+use anyrdma_engine::provider::{EXTERNAL_NUMBERS, ListenerKey};
 
 use super::exchange::Exchange;
 use super::lock;
 use super::wire::management::{CommunicationId, Kind, Message, ServiceId};
-use super::wire::{Host, MASK_24, Path, QueuePair};
+use super::wire::{Host, Path, QueuePair};
 
 /// What one worker may have waiting, in bytes and in packets.
 const INBOX_BYTES: usize = 4 << 20;
@@ -63,8 +63,8 @@ impl Directory {
     /// A number that nothing in the process has. It is random, so that a packet from an earlier
     /// life, or a guess, is unlikely to find it.
     pub fn claim(&self, inbox: &Arc<Inbox>, random: &mut fastrand::Rng) -> Option<QueuePair> {
-        // Below these are the management queue pairs; the last is for multicast.
-        const USABLE: std::ops::Range<u32> = 16..MASK_24;
+        // Below these are the management queue pairs.
+        const USABLE: std::ops::Range<u32> = 16..EXTERNAL_NUMBERS.start;
         let mut tables = lock(&self.0);
         (0..64).find_map(
             |_| match tables.queue_pairs.entry(QueuePair(random.u32(USABLE))) {

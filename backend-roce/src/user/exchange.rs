@@ -65,6 +65,8 @@ pub struct Exchange {
     pub side: Side,
     pub id: CommunicationId,
     pub peer_id: CommunicationId,
+    /// The queue pair that it speaks of, if that is not its own.
+    pub external: Option<QueuePair>,
     peer_queue_pair: QueuePair,
     transaction: u64,
     state: State,
@@ -91,6 +93,7 @@ impl Exchange {
             side: Side::Active,
             id,
             peer_id: CommunicationId(0),
+            external: None,
             peer_queue_pair: QueuePair(0),
             transaction: id.0.into(),
             state: State::Idle,
@@ -352,7 +355,7 @@ impl Exchange {
                 self.rest_in(Closed);
                 Ok(Outcome::Rejected(reason, message.data))
             }
-            (_, Kind::Disconnect(queue_pair)) if queue_pair == self.queue_pair() => {
+            (_, Kind::Disconnect(named)) if named == self.external.unwrap_or(self.queue_pair()) => {
                 self.take_disconnect(message, wire)
             }
             (Disconnecting | Leaving, Kind::Disconnected) => {

@@ -25,7 +25,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyrdma_core::Result;
 use anyrdma_engine::provider::Provider;
-use anyrdma_runtime::Runtime;
+use anyrdma_runtime::{Reactor, Runtime};
 
 pub use dropped::{DropReason, Dropped};
 use provider::SocketProvider;
@@ -47,7 +47,13 @@ impl UserRoce {
     /// A worker on what `wrap` makes of its provider.
     #[doc(hidden)]
     pub fn wrapped(wrap: impl FnOnce(Box<dyn Provider>) -> Box<dyn Provider>) -> Result<Self> {
-        Runtime::with_boxed(|reactor| wrap(Box::new(SocketProvider::new(reactor)))).map(Self)
+        Runtime::with_boxed(|reactor| wrap(Self::provider(reactor))).map(Self)
+    }
+
+    /// The transport with no engine above it.
+    #[doc(hidden)]
+    pub fn provider(reactor: &Reactor) -> Box<dyn Provider> {
+        Box::new(SocketProvider::new(reactor))
     }
 
     /// The datagrams that this worker has thrown away. On a shared socket, one that is for nobody

@@ -7,6 +7,7 @@
 //! One thread at a time calls a provider, but not always the same one: while the owner is away, a
 //! background thread does. No method may wait for the network.
 
+mod external;
 mod id;
 mod notice;
 mod setup;
@@ -23,6 +24,10 @@ use anyrdma_core::{
     QueuePairAddress, RawQueues, Refused, RejectReason, Result, Rights, Side, Step, Transport,
 };
 
+pub use external::{
+    Advertised, ConnectionSetup, Destination, EXTERNAL_NUMBERS, ExternalQueuePairs,
+    QueuePairChange, QueuePairSetup, ROUTING_HEADER, Settled,
+};
 pub(crate) use id::Purpose;
 pub use id::{LinkId, ListenerKey, SharedKey, WorkId};
 pub use notice::{Detail, Ends, Notice, Notices, PeerHandshake, Release, WorkCompletion};
@@ -342,6 +347,17 @@ pub unsafe trait Provider: Any + Send {
         notices: &mut Notices,
     ) -> Result<LinkId, Refused<TcpStream>> {
         Err(Refused::new(cannot_adopt(), socket))
+    }
+
+    /// Takes back the receives in which no message has begun, or whose link has ended, in the order in which
+    /// they would have been used. That ends their loan. A device cannot do this.
+    fn recall_receives(&mut self, queue: ReceiveQueueId) -> Vec<WorkId> {
+        Vec::new()
+    }
+
+    /// Its queue pairs as verbs have them, if they can be moved by hand.
+    fn external(&mut self) -> Option<&mut dyn ExternalQueuePairs> {
+        None
     }
 
     /// With `Feature::RawQueues`: the verbs objects of a link whose queues were asked for `raw`.

@@ -54,6 +54,8 @@ pub struct WorkCompletion {
     pub length: u32,
     /// What else a receive got.
     pub detail: Detail,
+    /// Whether the sender asked for a solicited event. Only the userspace transports say.
+    pub is_solicited: bool,
 }
 
 impl Notice {
@@ -72,7 +74,18 @@ impl Notice {
             shared_by,
             length,
             detail,
+            is_solicited: false,
         })
+    }
+
+    /// The same, of a message that may have asked for a solicited event.
+    #[inline]
+    #[must_use]
+    pub fn solicited(mut self, is_solicited: bool) -> Self {
+        if let Self::Completed(completion) = &mut self {
+            completion.is_solicited = is_solicited;
+        }
+        self
     }
 }
 
@@ -90,6 +103,9 @@ pub enum Detail {
     Invalidated(RemoteKey),
     /// A datagram's sender, and its immediate data.
     Datagram(DatagramPeer, Option<u32>),
+    /// For an external queue pair, the number of a datagram's sender, and its immediate data. The
+    /// length includes the routing header.
+    Routed(u32, Option<u32>),
     /// The value that an atomic found. The engine reads this from the atomic's memory.
     Found(u64),
     /// The size of a grant, which may be more than any transfer's.
@@ -114,6 +130,7 @@ impl Detail {
             Self::Datagram(peer, data) => {
                 (transfer.sender, transfer.immediate) = (Some(peer), data)
             }
+            Self::Routed(_, data) => transfer.immediate = data,
             Self::Found(value) => transfer.previous = Some(value),
             Self::Granted(length) => transfer.length = length,
         }

@@ -169,6 +169,16 @@ impl Batch {
             })
     }
 
+    /// Adds a request with its scatter list. Without an action it is a receive.
+    #[inline]
+    pub fn add(&mut self, id: WorkId, action: Option<(Action, Flags)>, entries: &[ScatterEntry]) {
+        self.entries.extend_from_slice(entries);
+        match action {
+            Some((action, flags)) => self.push(id, action, flags, entries.len()),
+            None => _ = self.push_receive(id, entries.len()),
+        }
+    }
+
     /// Adds a receive, whose scatter list is the next `entries`.
     #[inline(always)]
     pub(crate) fn push_receive(&mut self, id: WorkId, entries: usize) -> &mut WorkRequest {
@@ -200,8 +210,9 @@ impl Batch {
         }
     }
 
+    /// Empties it.
     #[inline]
-    pub(crate) fn clear(&mut self) {
+    pub fn clear(&mut self) {
         self.length = 0;
         self.entries.clear();
     }

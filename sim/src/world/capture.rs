@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use anyrdma_userspace::tap;
 use etherparse::icmpv4::DestUnreachableHeader;
 use etherparse::{
     Icmpv4Type, IpHeaders, Ipv4Header, PacketBuilder, PacketBuilderStep, TcpOptionElement,
@@ -11,14 +12,6 @@ use etherparse::{
 use super::tcp::{Kind, SEGMENT_SIZE, WINDOW_SCALE};
 use super::wire::{Header, Packet};
 
-pub(super) fn file_header() -> Vec<u8> {
-    const MAGIC: u32 = 0xa1b2_c3d4;
-    const VERSION_2_4: u32 = 4 << 16 | 2;
-    const LINKTYPE_RAW: u32 = 101;
-    let fields = [MAGIC, VERSION_2_4, 0, 0, u16::MAX.into(), LINKTYPE_RAW];
-    fields.map(u32::to_le_bytes).concat()
-}
-
 pub(super) fn append(file: &mut Vec<u8>, time: Duration, packet: &Packet) {
     let bytes = encode(
         packet.source,
@@ -26,10 +19,7 @@ pub(super) fn append(file: &mut Vec<u8>, time: Duration, packet: &Packet) {
         &packet.header,
         &packet.payload,
     );
-    let length = bytes.len() as u32;
-    let fields = [time.as_secs() as u32, time.subsec_micros(), length, length];
-    file.extend(fields.map(u32::to_le_bytes).as_flattened());
-    file.extend(bytes);
+    tap::append_to_pcap(file, time, &bytes);
 }
 
 fn encode(from: SocketAddr, to: SocketAddr, header: &Header, payload: &[u8]) -> Vec<u8> {

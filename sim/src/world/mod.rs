@@ -91,7 +91,7 @@ impl SharedWorld {
             started: now(),
             conditions: Conditions::default(),
             usual: Conditions::default(),
-            capture: captures.then(capture::file_header),
+            capture: captures.then(anyrdma_userspace::tap::pcap_header),
             machines: Vec::new(),
             sockets: FxHashMap::default(),
             event_sets: FxHashMap::default(),

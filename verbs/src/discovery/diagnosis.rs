@@ -53,7 +53,8 @@ pub(crate) fn examine(device: &str) -> Result<(), Problem> {
     let verbs = sysfs::verbs_file(&root, device).ok_or_else(|| Problem::Withdrawn {
         device: device.to_owned(),
     })?;
-    for file in ["rdma_cm", &verbs] {
+    let is_the_kernels = sysfs::emulated_root().is_none();
+    for file in ["rdma_cm", &verbs].into_iter().filter(|_| is_the_kernels) {
         let path = Path::new("/dev/infiniband").join(file);
         match rustix::fs::access(&path, Access::READ_OK | Access::WRITE_OK) {
             Ok(()) => {}

@@ -40,7 +40,7 @@ impl Reader {
     fn new() -> Result<Self, Errno> {
         Ok(Self {
             inquirer: Inquirer::new()?,
-            nldev: Nldev::new().ok(),
+            nldev: (Nldev::new().ok()).filter(|_| sysfs::emulated_root().is_none()),
             extents: Extents::new(),
         })
     }

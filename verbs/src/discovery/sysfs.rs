@@ -119,7 +119,12 @@ pub(crate) fn root() -> PathBuf {
     if let Some(root) = crate::stand_in::sysfs() {
         return root;
     }
-    "/sys".into()
+    emulated_root().unwrap_or("/sys".into())
+}
+
+/// Under `anyrdma run` the device is not the kernel's, and its description lies elsewhere.
+pub(crate) fn emulated_root() -> Option<PathBuf> {
+    std::env::var_os("ANYRDMA_RUN_TRANSPORT").and(std::env::var_os("SYSFS_PATH").map(PathBuf::from))
 }
 
 pub(crate) fn device_names(root: &Path) -> Vec<String> {

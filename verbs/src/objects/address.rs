@@ -8,8 +8,9 @@ use socket2::{SockAddr, SockAddrStorage};
 
 use crate::sys::{self, sockaddr_ib};
 
+/// An address of any family.
 #[derive(Clone, Copy)]
-pub(crate) struct RawAddress(pub(super) sockaddr_storage);
+pub struct RawAddress(pub sockaddr_storage);
 
 /// The forms of an address: integers alone, without padding, and no larger than their storage.
 #[repr(C)]
@@ -21,7 +22,7 @@ union Forms {
 
 impl RawAddress {
     /// A native address gets the service id that `space` has for its port.
-    pub(crate) fn new(address: &Address, space: u32) -> Self {
+    pub fn new(address: &Address, space: u32) -> Self {
         // Zeros have no family, which the connection manager refuses.
         let mut storage = (address.as_ip().map(SockAddr::from))
             .map_or_else(SockAddrStorage::zeroed, SockAddr::as_storage);
@@ -55,7 +56,8 @@ impl RawAddress {
         Self(unsafe { forms.storage })
     }
 
-    pub(crate) fn to_address(self) -> Option<Address> {
+    /// `None` for a family that RDMA does not have.
+    pub fn to_address(self) -> Option<Address> {
         if self.0.ss_family == sys::AF_IB {
             // SAFETY: the storage is initialised, and any bytes are valid in every form.
             let native = unsafe { Forms { storage: self.0 }.native };

@@ -3,7 +3,7 @@
 /// Declares constants and checks them against rdma-sys, which has three forms of enumeration.
 macro_rules! constants {
     ($($form:ident $group:ident { $($name:ident = $value:expr,)* })*) => {$($(
-        pub(crate) const $name: u32 = $value;
+        pub const $name: u32 = $value;
         #[cfg(feature = "rdma-sys")]
         const _: () = assert!($name == constants!(@$form $group $name));
     )*)*};
@@ -132,8 +132,8 @@ constants! {
 }
 
 // rdma-sys has none of the following, so nothing checks them but the tests that use them.
-pub(crate) const RDMA_OPTION_ID: i32 = 0;
-pub(crate) const RDMA_OPTION_ID_TOS: i32 = 0;
-pub(crate) const RDMA_OPTION_ID_ACK_TIMEOUT: i32 = 3;
-pub(crate) const IBV_QPF_GRH_REQUIRED: u8 = 1;
-pub(crate) const AF_IB: u16 = 27;
+pub const RDMA_OPTION_ID: i32 = 0;
+pub const RDMA_OPTION_ID_TOS: i32 = 0;
+pub const RDMA_OPTION_ID_ACK_TIMEOUT: i32 = 3;
+pub const IBV_QPF_GRH_REQUIRED: u8 = 1;
+pub const AF_IB: u16 = 27;

@@ -4,15 +4,15 @@
 //! which also checks each declaration against rdma-sys while compiling. Nothing outside this
 //! module knows which.
 
-#![allow(non_camel_case_types)]
+#![allow(non_camel_case_types, missing_docs)]
 
 pub(crate) mod calls;
-mod constants;
+pub(crate) mod constants;
 #[cfg(not(feature = "rdma-sys"))]
 mod library;
 #[cfg(feature = "rdma-sys")]
 mod linked;
-mod structs;
+pub(crate) mod structs;
 
 pub(crate) use calls::*;
 pub(crate) use constants::*;

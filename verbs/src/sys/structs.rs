@@ -12,8 +12,8 @@ macro_rules! structs {
     ($($extent:ident $name:ident { $($field:ident $(as $theirs:ident)?: $type:ty,)* })*) => {$(
         #[repr(C)]
         #[derive(Clone, Copy)]
-        pub(crate) struct $name {
-            $(pub(crate) $field: $type,)*
+        pub struct $name {
+            $(pub $field: $type,)*
         }
 
         impl Default for $name {
@@ -66,7 +66,10 @@ structs! {
     }
     prefix rdma_cm_id {
         verbs: *mut ibv_context, channel: *mut rdma_event_channel, context: *mut c_void,
-        qp: *mut ibv_qp, route: rdma_route, ps: u32, port_num: u8,
+        qp: *mut ibv_qp, route: rdma_route, ps: u32, port_num: u8, event: *mut rdma_cm_event,
+        send_cq_channel: *mut ibv_comp_channel, send_cq: *mut ibv_cq,
+        recv_cq_channel: *mut ibv_comp_channel, recv_cq: *mut ibv_cq, srq: *mut ibv_srq,
+        pd: *mut ibv_pd, qp_type: u32,
     }
     whole rdma_route {
         addr: rdma_addr, path_rec: *mut c_void, num_paths: c_int,
@@ -92,6 +95,7 @@ structs! {
     }
     prefix ibv_device {
         _ops: [usize; 2], node_type: c_int, transport_type: c_int, name: [c_char; 64],
+        dev_name: [c_char; 64], dev_path: [c_char; 256], ibdev_path: [c_char; 256],
     }
     prefix ibv_context {
         device: *mut ibv_device, ops: ibv_context_ops, cmd_fd: c_int, async_fd: c_int,
@@ -136,7 +140,7 @@ structs! {
         handle: u32, cqe: c_int,
     }
     prefix ibv_srq {
-        context: *mut ibv_context, srq_context: *mut c_void,
+        context: *mut ibv_context, srq_context: *mut c_void, pd: *mut ibv_pd, handle: u32,
     }
     whole ibv_srq_attr {
         max_wr: u32, max_sge: u32, srq_limit: u32,
@@ -146,7 +150,8 @@ structs! {
     }
     prefix ibv_qp {
         context: *mut ibv_context, qp_context: *mut c_void, pd: *mut ibv_pd, send_cq: *mut ibv_cq,
-        recv_cq: *mut ibv_cq, srq: *mut ibv_srq, handle: u32, qp_num: u32,
+        recv_cq: *mut ibv_cq, srq: *mut ibv_srq, handle: u32, qp_num: u32, state: u32,
+        qp_type: u32,
     }
     whole ibv_qp_cap {
         max_send_wr: u32, max_recv_wr: u32, max_send_sge: u32, max_recv_sge: u32,
@@ -174,8 +179,8 @@ structs! {
         grh: ibv_global_route, dlid: u16, sl: u8, src_path_bits: u8, static_rate: u8,
         is_global: u8, port_num: u8,
     }
-    prefix ibv_ah {
-        context: *mut ibv_context,
+    whole ibv_ah {
+        context: *mut ibv_context, pd: *mut ibv_pd, handle: u32,
     }
     whole ibv_sge {
         addr: u64, length: u32, lkey: u32,
@@ -212,47 +217,47 @@ structs! {
 
 #[repr(C, align(8))]
 #[derive(Clone, Copy, Default)]
-pub(crate) struct ibv_gid(pub(crate) [u8; 16]);
+pub struct ibv_gid(pub [u8; 16]);
 
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub(crate) union param_t {
-    pub(crate) conn: rdma_conn_param,
-    pub(crate) ud: rdma_ud_param,
+pub union param_t {
+    pub conn: rdma_conn_param,
+    pub ud: rdma_ud_param,
 }
 
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub(crate) union wr_t {
-    pub(crate) rdma: rdma_t,
-    pub(crate) atomic: atomic_t,
-    pub(crate) ud: ud_t,
+pub union wr_t {
+    pub rdma: rdma_t,
+    pub atomic: atomic_t,
+    pub ud: ud_t,
 }
 
 /// Room for the whole of `ibv_port_attr`, which has grown with rdma-core's releases.
 #[repr(C)]
 #[derive(Default)]
-pub(crate) struct PortAttributes {
-    pub(crate) known: ibv_port_attr,
+pub struct PortAttributes {
+    pub known: ibv_port_attr,
     rest: [u64; 16],
 }
 
 /// The provider's table of what C reaches through inline functions.
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub(crate) struct ibv_context_ops {
+pub struct ibv_context_ops {
     before_alloc_mw: [usize; 7],
-    pub(crate) alloc_mw: Option<unsafe extern "C" fn(*mut ibv_pd, u32) -> *mut ibv_mw>,
-    bind_mw: usize,
-    pub(crate) dealloc_mw: Option<unsafe extern "C" fn(*mut ibv_mw) -> c_int>,
+    pub alloc_mw: Option<unsafe extern "C" fn(*mut ibv_pd, u32) -> *mut ibv_mw>,
+    pub bind_mw: usize,
+    pub dealloc_mw: Option<unsafe extern "C" fn(*mut ibv_mw) -> c_int>,
     before_poll_cq: usize,
-    pub(crate) poll_cq: Option<unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int>,
-    pub(crate) req_notify_cq: Option<unsafe extern "C" fn(*mut ibv_cq, c_int) -> c_int>,
+    pub poll_cq: Option<unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int>,
+    pub req_notify_cq: Option<unsafe extern "C" fn(*mut ibv_cq, c_int) -> c_int>,
     before_post_srq_recv: [usize; 7],
-    pub(crate) post_srq_recv: Post<ibv_srq, ibv_recv_wr>,
+    pub post_srq_recv: Post<ibv_srq, ibv_recv_wr>,
     before_post_send: [usize; 4],
-    pub(crate) post_send: Post<ibv_qp, ibv_send_wr>,
-    pub(crate) post_recv: Post<ibv_qp, ibv_recv_wr>,
+    pub post_send: Post<ibv_qp, ibv_send_wr>,
+    pub post_recv: Post<ibv_qp, ibv_recv_wr>,
     rest: [usize; 5],
 }
 
@@ -278,12 +283,12 @@ const _: () = {
 /// A native InfiniBand address, in network byte order. rdma-sys does not have it.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-pub(crate) struct sockaddr_ib {
-    pub(crate) sib_family: u16,
-    pub(crate) sib_pkey: u16,
-    pub(crate) sib_flowinfo: u32,
-    pub(crate) sib_addr: ibv_gid,
-    pub(crate) sib_sid: u64,
-    pub(crate) sib_sid_mask: u64,
-    pub(crate) sib_scope_id: u64,
+pub struct sockaddr_ib {
+    pub sib_family: u16,
+    pub sib_pkey: u16,
+    pub sib_flowinfo: u32,
+    pub sib_addr: ibv_gid,
+    pub sib_sid: u64,
+    pub sib_sid_mask: u64,
+    pub sib_scope_id: u64,
 }

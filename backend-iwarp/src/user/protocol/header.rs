@@ -35,6 +35,15 @@ pub(super) enum Opcode {
 }
 
 impl Opcode {
+    #[inline]
+    pub(super) fn is_solicited(self) -> bool {
+        use Opcode::*;
+        matches!(
+            self,
+            SendSolicited | SendSolicitedInvalidate | SendSolicitedImmediate | ImmediateSolicited
+        )
+    }
+
     const STANDARD: [Self; 12] = [
         Self::Write,
         Self::ReadRequest,

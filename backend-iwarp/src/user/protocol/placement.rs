@@ -246,12 +246,8 @@ impl Placement {
         (self.received, self.written) = (0, 0);
         // A ready-to-receive Send has a number, but takes no receive.
         if let Some((receive, _)) = self.receive.take() {
-            (delivery.notices).push(Notice::received(
-                receive.id,
-                delivery.shared_by,
-                length,
-                detail,
-            ));
+            let notice = Notice::received(receive.id, delivery.shared_by, length, detail);
+            (delivery.notices).push(notice.solicited(header.opcode.is_solicited()));
         }
         Ok(())
     }
@@ -272,12 +268,10 @@ impl Placement {
             return Err(Terminate::UnexpectedOpcode);
         }
         let receive = delivery.receives.take().ok_or(Terminate::NoReceive)?;
-        delivery.notices.push(Notice::received(
-            receive.id,
-            delivery.shared_by,
-            mem::take(&mut self.written) as usize,
-            Detail::WriteImmediate(data.value()),
-        ));
+        let length = mem::take(&mut self.written) as usize;
+        let detail = Detail::WriteImmediate(data.value());
+        let notice = Notice::received(receive.id, delivery.shared_by, length, detail);
+        (delivery.notices).push(notice.solicited(header.opcode.is_solicited()));
         outbound.heard = true;
         self.next_send = self.next_send.wrapping_add(1);
         Ok(())

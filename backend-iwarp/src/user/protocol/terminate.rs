@@ -152,6 +152,7 @@ impl Terminate {
     /// The end of a connection that this end terminated.
     pub(crate) fn sent(self, step: Step) -> Error {
         self.error(ErrorKind::PeerMisbehaved, step, "this end")
+            .into_refusal()
     }
 
     /// The end of a connection that the peer terminated.

@@ -13,7 +13,9 @@ use crate::user::datagram::{self, Endpoint};
 use crate::user::directory::Inbox;
 use crate::user::exchange::Exchange;
 use crate::user::reliable::{Channel, Reliable, Requester, Responder, Retry};
-use crate::user::wire::management::{Addressing, Kind, PathTerms, ServiceId, status};
+use crate::user::wire::management::{
+    Addressing, CommunicationId, Kind, PathTerms, ServiceId, status,
+};
 use crate::user::wire::{Host, Path, Route, Timeout};
 
 /// What Linux uses on RoCE. A device goes by it too, and with a longer one would be slow after a loss.
@@ -46,6 +48,17 @@ impl Node {
             let message = "every queue pair number is in use";
             Error::new(ErrorKind::Exhausted, Step::Resolve, message)
         })?;
+        Ok(self.add_named(id, path, ports, options, environment))
+    }
+
+    pub(super) fn add_named(
+        &mut self,
+        id: CommunicationId,
+        path: Path,
+        ports: (u16, u16),
+        options: &Options,
+        environment: &mut impl Environment,
+    ) -> LinkId {
         let addressing = Addressing {
             service: ServiceId::new(options.service, ports.1),
             source: SocketAddr::new(path.local.ip, ports.0),
@@ -61,7 +74,7 @@ impl Node {
         };
         let exchange = Exchange::active(id, route);
         let is_lookup = options.service == anyrdma_core::Service::Datagram;
-        Ok(self.insert(exchange, addressing, is_lookup, path_terms, environment))
+        self.insert(exchange, addressing, is_lookup, path_terms, environment)
     }
 
     pub fn create_queues(&mut self, id: LinkId, request: &QueueRequest<'_>) -> Result<()> {
@@ -117,7 +130,7 @@ impl Node {
         turn: &mut Turn<'_, impl Environment>,
     ) -> Result<()> {
         let answering = handshake.endpoint.unwrap_or(id);
-        let queue_pair = self.link(answering, Step::Accept)?.exchange.queue_pair();
+        let queue_pair = self.link(answering, Step::Accept)?.ours.queue_pair;
         let Some(link) = self.running(id, Step::Accept)? else {
             return Ok(());
         };
@@ -258,6 +271,9 @@ impl Node {
 
     pub(super) fn open_reliable(&mut self, id: LinkId) -> Result<()> {
         let link = &mut self.links[id.index()];
+        if link.exchange.external.is_some() {
+            return Ok(());
+        }
         let queues = link.queues.clone().ok_or_else(|| {
             let message = "the connection has no queues";
             Error::new(ErrorKind::InvalidState, Step::Prepare, message)
@@ -292,12 +308,18 @@ impl Node {
 
 impl Link {
     pub(super) fn ends(&self, environment: &mut impl Environment) -> Ends {
-        let Path { local, peer } = self.exchange.route.path;
-        let (active, passive) = (
-            self.addressing.source.port(),
-            self.addressing.service.port(),
-        );
-        let (local_port, peer_port) = match self.exchange.side {
+        let Path {
+            mut local,
+            mut peer,
+        } = self.exchange.route.path;
+        let Addressing {
+            service,
+            source,
+            destination,
+        } = self.addressing;
+        let (active, passive) = ((source.ip(), source.port()), (destination, service.port()));
+        let (local_port, peer_port);
+        ((local.ip, local_port), (peer.ip, peer_port)) = match self.exchange.side {
             Side::Active => (active, passive),
             Side::Passive => (passive, active),
         };

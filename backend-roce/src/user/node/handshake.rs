@@ -88,7 +88,8 @@ impl Node {
         else {
             return Err(DropReason::Stray);
         };
-        if !describes(&addressing, path) {
+        let is_believed = self.believes_neighbours && path.peer.ip.is_loopback();
+        if !is_believed && !describes(&addressing, path) {
             return Err(DropReason::WrongSource);
         }
         if self.half_open >= HALF_OPEN {

@@ -57,6 +57,9 @@ impl Signs {
                 return Err(error.with_fix("connect again"));
             }
         }
+        if requester.retry.wants_excuse() && turn.environment.is_stalled(path) {
+            requester.retry.excuse();
+        }
         requester.expire(progress).map_err(|error| {
             if !may_not_fit(payload, path) {
                 return error;

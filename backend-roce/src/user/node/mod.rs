@@ -2,6 +2,7 @@
 //! and notices out.
 
 mod calls;
+mod external;
 mod handshake;
 mod lingering;
 mod liveness;
@@ -84,6 +85,8 @@ pub struct Node {
     owing: Vec<LinkId>,
     spare_queues: SpareQueues<Entry>,
     pub shared: SharedQueues,
+    /// Whether a request that comes over loopback may name other addresses than those it travelled between.
+    pub believes_neighbours: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -173,6 +176,7 @@ impl Node {
             owing: Vec::new(),
             spare_queues: SpareQueues::default(),
             shared: SharedQueues::default(),
+            believes_neighbours: false,
         }
     }
 

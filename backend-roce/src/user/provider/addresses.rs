@@ -300,13 +300,15 @@ impl SocketProvider {
         let mut unused = Vec::new();
         for (place, member) in &mut self.sockets.members {
             let host = member.port.host;
-            member.is_busy = self.node.uses(host);
-            let is_kept = self.sockets.own_loopback == Some(host)
+            let (is_used, held) = (self.node.uses(host), self.held.get(&host));
+            member.is_busy = is_used && held.is_none_or(|held| held.is_busy);
+            let is_kept = held.is_some()
+                || self.sockets.own_loopback == Some(host)
                 || self
                     .listeners
                     .values()
                     .any(|listener| listener.hosts.contains(&host));
-            if !member.is_busy && !is_kept {
+            if !is_used && !is_kept {
                 unused.push(place);
             }
         }

@@ -1,6 +1,7 @@
 //! A node and its sockets, as the engine sees them.
 
 mod addresses;
+mod external;
 mod migration;
 mod progress;
 
@@ -14,17 +15,18 @@ use anyrdma_core::{
 };
 use anyrdma_engine::provider::Readiness;
 use anyrdma_engine::provider::{
-    Batch, Detached, Handshake, Joining, LinkId, ListenerKey, Notices, Progress, Provider,
-    QueueRequest, ReceiveQueueId, Release, SharedKey, Urgency, Work,
+    Batch, Detached, ExternalQueuePairs, Handshake, Joining, LinkId, ListenerKey, Notices,
+    Progress, Provider, QueueRequest, ReceiveQueueId, Release, SharedKey, Urgency, Work, WorkId,
 };
 use anyrdma_runtime::Reactor;
-use anyrdma_userspace::{AddressWatch, Area, Keys};
+use anyrdma_userspace::{AddressWatch, Area, Keys, ReceiveQueue};
 
 use super::Dropped;
 use super::node::{Environment, Node, Turn};
 use super::socket::Sockets;
-use super::wire::Mtu;
+use super::wire::{Host, Mtu};
 use addresses::Listener;
+use external::Held;
 use progress::Reader;
 
 /// Every packet is copied on its way out, so "inline" means nothing here. These are a typical
@@ -37,6 +39,7 @@ pub struct SocketProvider {
     sockets: Sockets,
     reader: Reader,
     listeners: BTreeMap<ListenerKey, Listener>,
+    held: BTreeMap<Host, Held>,
     address_watch: Option<AddressWatch>,
     addresses_changed: bool,
     /// The timers run at the end of the next poll, so that an answer in the socket beats them.
@@ -60,6 +63,7 @@ impl SocketProvider {
             sockets,
             reader: Reader::default(),
             listeners: BTreeMap::new(),
+            held: BTreeMap::new(),
             address_watch: None,
             addresses_changed: false,
             timers_are_due: false,
@@ -351,6 +355,14 @@ unsafe impl Provider for SocketProvider {
     fn close_shared(&mut self, queue: SharedKey) -> Release {
         let is_in_use = self.node.draws_on(queue);
         self.node.shared.close(queue, is_in_use)
+    }
+
+    fn recall_receives(&mut self, queue: ReceiveQueueId) -> Vec<WorkId> {
+        (self.node.receives(queue)).map_or_else(|_| Vec::new(), ReceiveQueue::recall)
+    }
+
+    fn external(&mut self) -> Option<&mut dyn ExternalQueuePairs> {
+        Some(self)
     }
 
     fn reaches_peer(&mut self, link: LinkId, peer: DatagramPeer) -> Result<bool> {

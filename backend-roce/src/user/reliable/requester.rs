@@ -101,6 +101,11 @@ impl Requester {
         }
     }
 
+    /// Sets what [`new`](Self::new) did again, before any work is posted.
+    pub fn begin(&mut self, first: Sequence, read_depth: usize, retry: Retry) {
+        *self = Self::new(first, read_depth, self.read_piece as usize, retry);
+    }
+
     #[inline]
     pub fn post(
         &mut self,

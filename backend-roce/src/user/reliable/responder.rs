@@ -20,6 +20,8 @@ const LONGEST_PAUSE: u8 = 24;
 #[derive(Debug)]
 pub struct Responder {
     keys: Keys,
+    /// What the peer may do through this queue pair, whatever the memory allows.
+    pub rights: Rights,
     /// The link, if its receives come from a shared queue.
     shared_by: Option<LinkId>,
     expected: u64,
@@ -35,7 +37,9 @@ pub struct Responder {
     owed: Option<Syndrome>,
     /// The peer has been told to go back to `expected`.
     complained: bool,
+    /// The code of the pause to ask for next, and of the shortest and the longest.
     pause: u8,
+    pauses: (u8, u8),
 }
 
 #[derive(Debug)]
@@ -74,6 +78,7 @@ impl Responder {
     pub fn new(first: Sequence, read_depth: usize, keys: Keys, shared_by: Option<LinkId>) -> Self {
         Self {
             keys,
+            rights: Rights::REMOTE,
             shared_by,
             expected: first.first_count(),
             messages: 0,
@@ -84,7 +89,13 @@ impl Responder {
             owed: None,
             complained: false,
             pause: SHORTEST_PAUSE,
+            pauses: (SHORTEST_PAUSE, LONGEST_PAUSE),
         }
+    }
+
+    /// Has it always ask for the same pause, as a device does.
+    pub fn fix_pause(&mut self, code: u8) {
+        (self.pause, self.pauses) = (code, (code, code));
     }
 
     /// Whether [`answer`](Self::answer) has something to send.
@@ -132,12 +143,12 @@ impl Responder {
             }
             return Err(DropReason::OutOfOrder.into());
         }
-        match self.carry_out(header.body, payload, channel, receives, notices) {
+        match self.carry_out(header, payload, channel, receives, notices) {
             Ok(()) => {}
             Err(Refusal::NoReceive) => {
                 self.complained = true;
                 self.owed = Some(Syndrome::not_ready(self.pause));
-                self.pause = LONGEST_PAUSE.min(self.pause + 2);
+                self.pause = self.pauses.1.min(self.pause + 2);
                 return Err(DropReason::NoReceive.into());
             }
             Err(Refusal::Fatal(syndrome, error)) => {
@@ -183,7 +194,9 @@ impl Responder {
     #[inline]
     fn carry_out(
         &mut self,
-        body: Body,
+        &Header {
+            body, solicited, ..
+        }: &Header,
         payload: &[u8],
         channel: &Channel,
         receives: &mut ReceiveQueue,
@@ -244,7 +257,7 @@ impl Responder {
         }
         self.store(payload, ending.is_some())?;
         if let Some(ending) = ending {
-            self.finish(ending, receives, notices)?;
+            self.finish(ending, solicited, receives, notices)?;
         }
         self.expected += 1;
         Ok(())
@@ -282,6 +295,7 @@ impl Responder {
     fn finish(
         &mut self,
         ending: Ending,
+        is_solicited: bool,
         receives: &mut ReceiveQueue,
         notices: &mut Notices,
     ) -> Result<(), Refusal> {
@@ -303,8 +317,9 @@ impl Responder {
             _ => (None, 0),
         };
         if let Some(Receive { id, .. }) = receive {
-            self.pause = SHORTEST_PAUSE;
-            notices.push(Notice::received(id, self.shared_by, length, detail));
+            self.pause = self.pauses.0;
+            notices
+                .push(Notice::received(id, self.shared_by, length, detail).solicited(is_solicited));
         }
         Ok(())
     }
@@ -312,6 +327,12 @@ impl Responder {
     fn open(&self, memory: RemoteMemory, right: Rights, what: &str) -> Result<Area, Refusal> {
         if memory.len() > LARGEST_TRANSFER {
             return Err(invalid("a READ or a WRITE is longer than 1 GiB"));
+        }
+        if !self.rights.contains(right) {
+            let message =
+                format!("the peer's {what} was refused: the queue pair's access flags lack it");
+            let error = Error::new(ErrorKind::AccessDenied, Step::Transfer, message);
+            return Err(Refusal::Fatal(Syndrome::ACCESS_DENIED, error));
         }
         self.keys
             .check(memory.key(), memory.address(), memory.len(), right)
@@ -394,7 +415,9 @@ impl Responder {
         self.responding = false;
         self.owed = None;
         self.acknowledge(count, syndrome, channel, wire);
-        error.with_raw_status(RawStatus::Syndrome(syndrome.0))
+        error
+            .into_refusal()
+            .with_raw_status(RawStatus::Syndrome(syndrome.0))
     }
 
     #[inline]

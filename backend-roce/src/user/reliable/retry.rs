@@ -27,6 +27,8 @@ pub struct Retry {
     longest: Duration,
     /// When a device would give up, if the options ask for the same.
     limit: Option<Duration>,
+    /// Whether that limit leaves out the time in which a peer on this machine was stopped.
+    excuses: bool,
     receive_retries: u8,
     interval: Duration,
     /// Counted in intervals that ran out, so that time this process spent stopped is not held
@@ -56,12 +58,24 @@ impl Retry {
             shortest,
             longest,
             limit: (!is_default).then_some(limit),
+            excuses: false,
             receive_retries,
             interval: shortest,
             waited: Duration::ZERO,
             refusals: 0,
             state: State::Stopped,
         }
+    }
+
+    /// For a program that counts on the peer's device to answer while its process does not run.
+    pub fn excusing(self) -> Self {
+        let excuses = true;
+        Self { excuses, ..self }
+    }
+
+    /// Whether it is time to find out if the peer is only stopped.
+    pub fn wants_excuse(&self) -> bool {
+        self.excuses && Some(2 * (self.waited + self.interval)) >= self.limit
     }
 
     #[inline]

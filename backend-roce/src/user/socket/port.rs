@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use anyrdma_runtime::simulation::{self, UdpSocket};
 use anyrdma_runtime::{Source, Watchable};
+use anyrdma_userspace::tap::{self, Passage};
 use nix::libc;
 
 use super::system::SystemSocket;
@@ -107,7 +108,10 @@ impl Port {
     pub fn receive(&self, buffer: &mut [u8]) -> Option<Arrival> {
         let datagram = match &self.socket {
             Socket::System(socket) => {
-                return socket.receive(buffer, |to, errno, it| self.bounced(to, errno, it));
+                let arrival =
+                    socket.receive(buffer, |to, errno, it| self.bounced(to, errno, it))?;
+                self.record(arrival.source, false, &buffer[..arrival.length]);
+                return Some(arrival);
             }
             Socket::Simulated(socket) => socket.receive()?,
         };
@@ -122,6 +126,19 @@ impl Port {
             length,
             stride: length.max(1),
         })
+    }
+
+    #[inline]
+    fn record(&self, peer: SocketAddr, is_sent: bool, bytes: &[u8]) {
+        if let Some(tap) = tap::installed() {
+            let passage = Passage {
+                local: self.host.with_port(UDP_PORT),
+                peer,
+                is_sent,
+                stream: None,
+            };
+            tap.record(passage, bytes);
+        }
     }
 
     /// Tells every member that a packet, which began with `quoted`, did not reach `peer`.
@@ -143,6 +160,7 @@ impl Port {
     /// Sends one datagram, or with a `stride`, one for each so many bytes.
     #[inline]
     pub fn send(&self, peer: Host, class: u8, bytes: &[u8], stride: Option<u16>) -> io::Result<()> {
+        self.record(peer.with_port(UDP_PORT), true, bytes);
         match &self.socket {
             Socket::System(socket) => socket.send(peer, class, bytes, stride),
             Socket::Simulated(socket) => socket.send(peer.with_port(UDP_PORT), class, bytes),
@@ -152,8 +170,10 @@ impl Port {
     /// Sends some of the first `datagrams` in one system call, and returns how many.
     pub fn send_many(&self, peer: Host, datagrams: &[IoSlice<'_>]) -> io::Result<usize> {
         match &self.socket {
-            Socket::System(socket) => socket.send_many(peer, datagrams),
-            Socket::Simulated(_) => {
+            Socket::System(socket) if tap::installed().is_none() => {
+                socket.send_many(peer, datagrams)
+            }
+            _ => {
                 let sent = datagrams.iter().map(|it| self.send(peer, 0, it, None));
                 Ok(sent.take_while(Result::is_ok).count())
             }

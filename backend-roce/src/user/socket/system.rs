@@ -7,6 +7,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyrdma_userspace::fork::Uninherited;
+use anyrdma_userspace::tap;
 use nix::libc;
 use nix::sys::socket::{self as raw, ControlMessageOwned, MsgFlags, SockaddrStorage, sockopt};
 use rustix::net::addr::SocketAddrArg;
@@ -55,7 +56,10 @@ impl SystemSocket {
         }
         socket.set_recv_buffer_size(BUFFER)?;
         socket.set_send_buffer_size(BUFFER)?;
-        let offloads = raw::setsockopt(&socket, sockopt::UdpGroSegment, &true).is_ok();
+        let offloads = match tap::installed() {
+            Some(tap) => tap.prepare(&socket).map(|()| false)?,
+            None => raw::setsockopt(&socket, sockopt::UdpGroSegment, &true).is_ok(),
+        };
         socket.bind(&address.into())?;
         let scout = (!host.ip.is_loopback()).then(|| UdpSocket::bind(host.with_port(0)));
         Ok(Self {

@@ -192,6 +192,10 @@ impl Timeout {
         Self(power & 31)
     }
 
+    pub fn power(self) -> u8 {
+        self.0
+    }
+
     /// The shortest that is at least `duration`.
     pub fn at_least(duration: Duration) -> Self {
         (1..31)
