@@ -1,0 +1,523 @@
+//! Protection domains, regions and windows.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyrdma_core::provider::{LocalKey, Registration};
+use anyrdma_core::{RemoteKey, Rights};
+use anyrdma_engine::provider::ScatterEntry;
+use anyrdma_profiles::{Quirk, Verb};
+use anyrdma_userspace::{Keys, Naming};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::Adapter;
+use crate::abi::*;
+use crate::failure::{Errno, Failure, Outcome, within};
+use crate::table::{Key, Shown, Table};
+
+/// The part of a window's key that the program chooses.
+const TAG: u32 = 0xff;
+
+pub struct Domain {
+    pub shown: Shown<ibv_pd>,
+    pub domain: anyrdma_core::Domain,
+    keys: Keys,
+    /// The objects made in it.
+    pub users: usize,
+}
+
+/// What a program asks to have registered.
+#[derive(Clone, Copy)]
+pub struct Registering {
+    pub pd: *mut ibv_pd,
+    pub address: u64,
+    pub length: u64,
+    /// The address by which work names the first byte.
+    pub start: u64,
+    pub access: u32,
+}
+
+/// Work and windows that use a region each hold one of these.
+pub struct Region {
+    domain: Key<ibv_pd>,
+    address: u64,
+    length: u64,
+    start: u64,
+    rights: Rights,
+}
+
+struct Registered {
+    shown: Shown<ibv_mr>,
+    region: Arc<Region>,
+    registration: Box<dyn Registration>,
+    /// The windows that are bound to it.
+    windows: usize,
+}
+
+struct Window {
+    shown: Shown<ibv_mw>,
+    key: u32,
+    bound: Option<(Key<ibv_mr>, Box<dyn Registration>)>,
+}
+
+#[derive(Default)]
+pub struct Memory {
+    regions: Table<ibv_mr, Registered>,
+    by_key: FxHashMap<u32, Arc<Region>>,
+    windows: Table<ibv_mw, Window>,
+    /// By their keys without the tag.
+    window_keys: FxHashMap<u32, Key<ibv_mw>>,
+}
+
+/// A scatter list that has been checked, and so lies in the program's registered memory.
+#[derive(Default)]
+pub struct Scatter {
+    pub entries: SmallVec<[ScatterEntry; 1]>,
+    regions: SmallVec<[Arc<Region>; 1]>,
+}
+
+/// A request to bind a window.
+#[derive(Clone, Copy)]
+pub struct Bind {
+    window: Key<ibv_mw>,
+    key: u32,
+    region: Option<Key<ibv_mr>>,
+    start: u64,
+    length: u64,
+    access: u32,
+}
+
+impl From<bind_mw_t> for Bind {
+    fn from(
+        bind_mw_t {
+            mw,
+            rkey,
+            bind_info,
+        }: bind_mw_t,
+    ) -> Self {
+        Self {
+            window: mw.into(),
+            key: rkey,
+            region: Key::given(bind_info.mr),
+            start: bind_info.addr,
+            length: bind_info.length,
+            access: bind_info.mw_access_flags,
+        }
+    }
+}
+
+impl Region {
+    /// The addresses of `length` bytes that work names by `start`.
+    fn part(&self, start: u64, length: u64) -> Option<Range<u64>> {
+        let offset = start.checked_sub(self.start)?;
+        let end = offset
+            .checked_add(length)
+            .filter(|&end| end <= self.length)?;
+        Some(self.address + offset..self.address + end)
+    }
+}
+
+impl Scatter {
+    pub fn uses(&self, region: &Arc<Region>) -> bool {
+        self.regions.iter().any(|own| Arc::ptr_eq(own, region))
+    }
+}
+
+impl Memory {
+    /// Checks a list as a device does when it comes to the work, and says what is wrong with it.
+    #[inline]
+    pub fn scatter(
+        &self,
+        pd: *mut ibv_pd,
+        list: &[ibv_sge],
+        needs: Rights,
+    ) -> Result<Scatter, String> {
+        let mut scatter = Scatter::default();
+        for &ibv_sge { addr, length, lkey } in list.iter().filter(|entry| entry.length > 0) {
+            let region = self.by_key.get(&lkey).filter(|it| it.domain == pd.into());
+            let region = region.ok_or_else(|| {
+                format!("the local key {lkey:#x} is of no region in this protection domain")
+            })?;
+            let part = region.part(addr, length.into()).ok_or_else(|| {
+                format!("{length} bytes at {addr:#x} reach outside the region of the local key {lkey:#x}")
+            })?;
+            if !region.rights.contains(needs) {
+                let right = match region.rights.contains(Rights::LOCAL_WRITE) {
+                    true => "IBV_ACCESS_REMOTE_WRITE, which this NIC wants of a READ's sink",
+                    false => "IBV_ACCESS_LOCAL_WRITE",
+                };
+                return Err(format!(
+                    "the region of the local key {lkey:#x} lacks {right}"
+                ));
+            }
+            let (address, key) = (part.start, LocalKey(lkey));
+            scatter.entries.push(ScatterEntry {
+                address,
+                length,
+                key,
+            });
+            scatter.regions.push(region.clone());
+        }
+        Ok(scatter)
+    }
+
+    fn unbind(&mut self, window: Key<ibv_mw>) {
+        let bound = self.windows.find(window).and_then(|it| it.bound.take());
+        if let Some(region) = bound.and_then(|(region, _)| self.regions.find(region)) {
+            region.windows -= 1;
+        }
+    }
+
+    /// Closes a window of type 2, for this end or the peer.
+    pub fn invalidate(&mut self, pd: *mut ibv_pd, key: u32) -> Result<(), String> {
+        let found = self
+            .window_keys
+            .get(&(key & !TAG))
+            .and_then(|&it| self.windows.find(it));
+        let window = found.filter(|it| it.key == key && it.shown.pd == pd);
+        let window = window
+            .filter(|it| it.shown.type_ == IBV_MW_TYPE_2)
+            .map(|it| it.shown.key());
+        let missing = || format!("the key {key:#x} to invalidate is of no window of type 2 here");
+        self.unbind(window.ok_or_else(missing)?);
+        Ok(())
+    }
+}
+
+impl Adapter {
+    pub fn create_domain(&mut self, context: *mut ibv_context) -> Outcome<Key<ibv_pd>> {
+        self.check_context(context)?;
+        let domain = self.provider.open_domain(&self.device)?;
+        let (keys, handle) = (Keys::of(&domain)?, self.next_serial() as u32);
+        let shown = Shown::new(ibv_pd { context, handle });
+        Ok(self.domains.add(
+            shown.key(),
+            Domain {
+                shown,
+                domain,
+                keys,
+                users: 0,
+            },
+        ))
+    }
+
+    pub fn destroy_domain(&mut self, key: Key<ibv_pd>) -> Outcome {
+        let users = self.domains.get(key)?.users;
+        require!(BUSY unless users == 0, "the domain still has {users} of its objects");
+        self.domains.remove(key).map(drop)
+    }
+
+    pub(super) fn leave_domain(&mut self, pd: *mut ibv_pd) {
+        if let Some(domain) = self.domains.find(pd) {
+            domain.users = domain.users.saturating_sub(1);
+        }
+    }
+
+    pub(super) fn close_memory(&mut self, context: *mut ibv_context) -> Outcome {
+        for key in self
+            .memory
+            .windows
+            .keys_where(|it| it.shown.context == context)
+        {
+            self.destroy_window(key)?;
+        }
+        for key in self
+            .memory
+            .regions
+            .keys_where(|it| it.shown.context == context)
+        {
+            self.deregister(key)?;
+        }
+        let domains = self.domains.keys_where(|it| it.shown.context == context);
+        domains
+            .into_iter()
+            .try_for_each(|key| self.destroy_domain(key))
+    }
+
+    /// # Safety
+    ///
+    /// The program keeps the memory mapped until it deregisters it.
+    pub unsafe fn register(&mut self, asked: Registering) -> Outcome<Key<ibv_mr>> {
+        // SAFETY: by our contract.
+        let registered = unsafe { self.open_region(asked) }?;
+        Ok(self.memory.regions.add(registered.shown.key(), registered))
+    }
+
+    /// What a region was registered with.
+    pub fn registering(&mut self, key: Key<ibv_mr>) -> Outcome<Registering> {
+        let region = &self.memory.regions.get(key)?.region;
+        Ok(Registering {
+            pd: region.domain.pointer(),
+            address: region.address,
+            length: region.length,
+            start: region.start,
+            access: region.rights.bits(),
+        })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`register`](Self::register).
+    pub unsafe fn reregister(&mut self, key: Key<ibv_mr>, asked: Registering) -> Outcome {
+        self.check_unbound(key)?;
+        // SAFETY: by our contract.
+        let mut new = unsafe { self.open_region(asked) }?;
+        let mut old = self.memory.regions.remove(key)?;
+        std::mem::swap(&mut *old.shown, &mut *new.shown);
+        std::mem::swap(&mut old.shown, &mut new.shown);
+        self.memory.regions.add(key, new);
+        self.close_region(old);
+        Ok(())
+    }
+
+    pub fn deregister(&mut self, key: Key<ibv_mr>) -> Outcome {
+        self.check_unbound(key)?;
+        let registered = self.memory.regions.remove(key)?;
+        self.close_region(registered);
+        Ok(())
+    }
+
+    fn check_unbound(&mut self, key: Key<ibv_mr>) -> Outcome {
+        let windows = self.memory.regions.get(key)?.windows;
+        require!(BUSY unless windows == 0, "a window is still bound to the region");
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// As for [`register`](Self::register).
+    unsafe fn open_region(&mut self, asked: Registering) -> Outcome<Registered> {
+        let Registering {
+            pd,
+            address,
+            length,
+            access,
+            ..
+        } = asked;
+        let start = if access & IBV_ACCESS_ZERO_BASED == 0 {
+            asked.start
+        } else {
+            0
+        };
+        let rights = self.rights(access)?;
+        let wraps = address.max(start).checked_add(length).is_none();
+        require!(length > 0 && !wraps, "a region cannot have {length} bytes");
+        within("the length", length, "max_mr_size", self.model.region_size)?;
+        let domain = self.domains.get(pd)?;
+        populate(address..address + length, rights)?;
+        let naming = Naming {
+            start,
+            key: None,
+            can_be_invalidated: false,
+        };
+        // SAFETY: it is mapped with the access that the rights take, and stays so by our contract.
+        let registration = unsafe {
+            domain
+                .keys
+                .register_as(address..address + length, rights, naming)
+        };
+        let registration = registration.ok_or(Errno::NOMEM)?;
+        domain.users += 1;
+        let key = registration.remote_key().0;
+        let shown = Shown::new(ibv_mr {
+            context: domain.shown.context,
+            pd,
+            addr: std::ptr::with_exposed_provenance_mut(address as usize),
+            length: length as usize,
+            handle: key,
+            lkey: key,
+            rkey: key,
+        });
+        let region = Arc::new(Region {
+            domain: pd.into(),
+            address,
+            length,
+            start,
+            rights,
+        });
+        self.memory.by_key.insert(key, region.clone());
+        Ok(Registered {
+            shown,
+            region,
+            registration,
+            windows: 0,
+        })
+    }
+
+    fn rights(&self, access: u32) -> Outcome<Rights> {
+        let on_demand = access & IBV_ACCESS_ON_DEMAND;
+        require!(OPNOTSUPP unless on_demand == 0, "there is no paging on demand");
+        let hints = IBV_ACCESS_ZERO_BASED | IBV_ACCESS_HUGETLB | IBV_ACCESS_OPTIONAL_RANGE;
+        let unknown = || {
+            Failure::new(
+                Errno::INVAL,
+                format!("{access:#x} has unknown access flags"),
+            )
+        };
+        let rights = Rights::from_bits(access & !hints).ok_or_else(unknown)?;
+        require!(
+            rights.contains(Rights::LOCAL_WRITE) || !changes_memory(rights),
+            "remote writes and atomics need IBV_ACCESS_LOCAL_WRITE too"
+        );
+        let is_unused = rights.intersects(Rights::REMOTE_ATOMIC | Rights::BIND_WINDOWS);
+        require!(
+            !(is_unused && self.model.has_quirk(Quirk::RefusesUnusedRights)),
+            "{} refuses the rights for atomics and windows",
+            self.model.name()
+        );
+        Ok(rights)
+    }
+
+    /// Afterwards nothing touches the memory, which the program may unmap.
+    fn close_region(
+        &mut self,
+        Registered {
+            region,
+            registration,
+            ..
+        }: Registered,
+    ) {
+        self.memory.by_key.remove(&registration.remote_key().0);
+        drop(registration);
+        self.leave_domain(region.domain.pointer());
+        if Arc::strong_count(&region) > 1 {
+            self.spoil_receives(&region);
+            self.stop_work_in(&region);
+        }
+    }
+
+    pub fn create_window(&mut self, pd: *mut ibv_pd, type_: u32) -> Outcome<Key<ibv_mw>> {
+        self.model.offer(Verb::Windows, "memory windows")?;
+        require!(
+            matches!(type_, IBV_MW_TYPE_1 | IBV_MW_TYPE_2),
+            "no window has type {type_}"
+        );
+        let domain = self.domains.get(pd)?;
+        domain.users += 1;
+        // The transports keep the lowest and the highest index to themselves.
+        let draw = || (anyrdma_runtime::random() as u32).clamp(TAG + 1, !TAG - 1) & !TAG;
+        let mut rkey = draw();
+        while self.memory.window_keys.contains_key(&rkey) {
+            rkey = draw();
+        }
+        let context = domain.shown.context;
+        let shown = Shown::new(ibv_mw {
+            context,
+            pd,
+            rkey,
+            handle: rkey,
+            type_,
+        });
+        self.memory.window_keys.insert(rkey, shown.key());
+        Ok(self.memory.windows.add(
+            shown.key(),
+            Window {
+                shown,
+                key: rkey,
+                bound: None,
+            },
+        ))
+    }
+
+    pub fn destroy_window(&mut self, key: Key<ibv_mw>) -> Outcome {
+        self.memory.unbind(key);
+        let window = self.memory.windows.remove(key)?;
+        self.memory.window_keys.remove(&(window.key & !TAG));
+        self.leave_domain(window.shown.pd);
+        Ok(())
+    }
+
+    /// The next key of a window of type 1, which `post` is to bind, and which the program sees if it does.
+    pub fn rekey_window(
+        &mut self,
+        mw: *mut ibv_mw,
+        post: impl FnOnce(&mut Self, u32) -> Outcome,
+    ) -> Outcome {
+        let old = self.memory.windows.get(mw)?.shown.rkey;
+        let new = old & !TAG | old.wrapping_add(1) & TAG;
+        post(self, new)?;
+        self.memory.windows.get(mw)?.shown.rkey = new;
+        Ok(())
+    }
+
+    pub(super) fn bind(&mut self, pd: *mut ibv_pd, bind: Bind) -> Result<(), String> {
+        let window = self
+            .memory
+            .windows
+            .find(bind.window)
+            .filter(|it| it.shown.pd == pd);
+        let window = window.ok_or("the window is not of this protection domain")?;
+        let can_be_invalidated = window.shown.type_ == IBV_MW_TYPE_2;
+        if can_be_invalidated && (window.bound.is_some() || bind.length == 0) {
+            return Err(
+                "a window of type 2 is bound once, to at least a byte, and then invalidated".into(),
+            );
+        }
+        let key = window.key & !TAG | bind.key & TAG;
+        window.key = key;
+        self.memory.unbind(bind.window);
+        let Some(mr) = bind.region.filter(|_| bind.length > 0) else {
+            return Ok(());
+        };
+        let registered = self
+            .memory
+            .regions
+            .find(mr)
+            .filter(|it| it.region.domain == pd.into());
+        let registered =
+            registered.ok_or("the window's region is not of this protection domain")?;
+        let (region, rights) = (
+            &registered.region,
+            Rights::from_bits_truncate(bind.access) & Rights::REMOTE,
+        );
+        if !region.rights.contains(Rights::BIND_WINDOWS) {
+            return Err("the window's region lacks IBV_ACCESS_MW_BIND".into());
+        }
+        if changes_memory(rights) && !region.rights.contains(Rights::LOCAL_WRITE) {
+            return Err("the window's region lacks IBV_ACCESS_LOCAL_WRITE".into());
+        }
+        let part = region
+            .part(bind.start, bind.length)
+            .ok_or("the window reaches outside its region")?;
+        let start = if bind.access & IBV_ACCESS_ZERO_BASED == 0 {
+            bind.start
+        } else {
+            0
+        };
+        let naming = Naming {
+            start,
+            key: Some(RemoteKey(key)),
+            can_be_invalidated,
+        };
+        let keys = &self.domains.find(pd).ok_or("the domain has gone")?.keys;
+        // SAFETY: it lies in a region that allows as much, and that stays while a window is bound to it.
+        let registration = unsafe { keys.register_as(part, rights, naming) };
+        let registration = registration.ok_or("the window's new key is in use")?;
+        registered.windows += 1;
+        if let Some(window) = self.memory.windows.find(bind.window) {
+            window.bound = Some((mr, registration));
+        }
+        Ok(())
+    }
+}
+
+fn changes_memory(rights: Rights) -> bool {
+    rights.intersects(Rights::REMOTE_WRITE | Rights::REMOTE_ATOMIC)
+}
+
+/// Faults the pages in, as pinning them would, and so finds those that are missing or protected.
+fn populate(addresses: Range<u64>, rights: Rights) -> Outcome {
+    let start = addresses.start as usize & !(rustix::param::page_size() - 1);
+    let (advice, use_) = match rights.contains(Rights::LOCAL_WRITE) {
+        true => (libc::MADV_POPULATE_WRITE, "writing"),
+        false => (libc::MADV_POPULATE_READ, "reading"),
+    };
+    let page = std::ptr::with_exposed_provenance_mut(start);
+    // SAFETY: this advice changes no contents, and fails for what is not mapped.
+    let advise = |length| unsafe { libc::madvise(page, length, advice) } == 0;
+    // Linux before 5.14 refuses the advice itself, even for no bytes.
+    let is_mapped = advise(addresses.end as usize - start) || !advise(0);
+    require!(FAULT unless is_mapped, "the memory is not all mapped for {use_}");
+    Ok(())
+}
