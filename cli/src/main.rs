@@ -14,6 +14,7 @@ mod journal;
 mod output;
 mod ping;
 mod probe;
+mod run;
 mod serve;
 mod status;
 
@@ -32,6 +33,7 @@ Examples:
   anyrdma probe --measure                       what works here, put to the test
   anyrdma serve 127.0.0.1:7471                  an echo server
   anyrdma connect 127.0.0.1:7471 --send hello   a client for it
+  anyrdma run -- ibv_devinfo                    any RDMA program, with no NIC
 
 Exit status:
   0 done, 1 failed, 2 bad usage, 3 unsupported or a requirement unmet,
@@ -62,6 +64,9 @@ enum Command {
     Conform(conform::Arguments),
     /// Measure connection rate, latency and bandwidth between two processes
     Bench(bench::Arguments),
+    /// Run a program written to libibverbs, with no NIC and no root
+    #[command(after_help = run::EXAMPLES)]
+    Run(run::Arguments),
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  source <(anyrdma completions bash)")]
     Completions {
@@ -78,6 +83,7 @@ fn run(command: Command, global: &Global) -> Result<Status> {
         Command::Connect(arguments) => connect::run(&arguments, global),
         Command::Conform(arguments) => conform::run(&arguments, global),
         Command::Bench(arguments) => bench::run(&arguments, global),
+        Command::Run(arguments) => run::run(&arguments, global),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut CommandLine::command(), "anyrdma", &mut script);

@@ -13,6 +13,9 @@ pub enum Status {
     /// Also a requirement that is not met.
     Unsupported = 3,
     Rejected = 4,
+    /// These two are for `run`, and are what a shell gives.
+    CannotStart = 126,
+    NoSuchProgram = 127,
 }
 
 impl From<&Error> for Status {
