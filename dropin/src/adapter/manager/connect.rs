@@ -271,10 +271,6 @@ impl Adapter {
     }
 
     pub fn establish(&mut self, key: Key<rdma_cm_id>) -> Outcome {
-        // iWARP has no such step, and programs make the call all the same.
-        if self.model.is_iwarp() && self.manager.ids.get(key)?.step == Step::Established {
-            return Ok(());
-        }
         let link = self.link_at(
             key,
             &[Step::Replied],
