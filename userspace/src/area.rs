@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyrdma_core::Rights;
-use anyrdma_core::provider::Atomic;
+use anyrdma_core::provider::{Atomic, LocalKey};
 use anyrdma_engine::provider::{Action, ScatterEntry, Work};
 use smallvec::{SmallVec, smallvec};
 
@@ -39,6 +39,18 @@ pub struct Area {
 }
 
 impl Area {
+    /// Stands in a receive for memory that its owner may not use. No byte fits in it.
+    pub const FORBIDDEN: ScatterEntry = ScatterEntry {
+        address: u64::MAX,
+        length: 0,
+        key: LocalKey(0),
+    };
+
+    /// Whether it was posted as [`FORBIDDEN`](Self::FORBIDDEN).
+    pub fn is_forbidden(&self) -> bool {
+        matches!(&self.spans[..], [span] if span.start == Self::FORBIDDEN.address)
+    }
+
     /// The memory of an entry of a send queue. Only that of a READ or an atomic can be written.
     ///
     /// # Safety

@@ -62,6 +62,8 @@ impl Adapter {
         let mut shown = Shown::new(tables::context());
         shown.context.device = self.device()?.pointer();
         shown.context.async_fd = events.descriptor();
+        // No command goes through it, but programs duplicate it.
+        shown.context.cmd_fd = events.descriptor();
         let start = std::mem::offset_of!(verbs_context, context);
         let key = shown
             .pointer()

@@ -146,7 +146,9 @@ impl Model {
             sys_image_guid: Self::GUID.to_be(),
             max_mr_size: self.region_size,
             page_size_cap: !0xfff,
-            vendor_id: self.profile.map_or(0, |it| it.vendor.value),
+            vendor_id: self
+                .profile
+                .map_or((Self::GUID >> 40) as u32, |it| it.vendor.value),
             vendor_part_id: (self.profile.and_then(|it| it.part)).map_or(0, |it| it.value),
             max_qp: PLENTY,
             max_qp_wr: self.queue_depth as i32,

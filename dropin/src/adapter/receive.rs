@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anyrdma_core::Rights;
 use anyrdma_engine::provider::{Detail, LinkId, ReceiveQueueId, WorkCompletion, WorkId};
+use anyrdma_userspace::Area;
 
 use super::Adapter;
 use super::completion::Entry;
@@ -20,8 +21,7 @@ pub type Receives = VecDeque<Receive>;
 
 pub struct Receive {
     wr_id: u64,
-    /// Or the rule that its memory breaks. A device notices that only when a message comes, so the provider
-    /// is given a receive without memory.
+    /// Or the rule that its memory breaks. A device notices that only when a message comes.
     scatter: Result<Scatter, String>,
 }
 
@@ -82,7 +82,10 @@ impl Adapter {
         receive: &Receive,
     ) -> Outcome {
         self.batch.clear();
-        let entries = receive.scatter.as_ref().map_or(&[][..], |it| &it.entries);
+        let entries = receive
+            .scatter
+            .as_ref()
+            .map_or(&[Area::FORBIDDEN][..], |it| &it.entries);
         self.batch.add(ticket.into(), None, entries);
         // SAFETY: the memory is registered for writing, and a deregistration ends the loan.
         Ok(unsafe { self.provider.post_receive(queue, &mut self.batch) }?)

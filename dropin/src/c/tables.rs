@@ -32,7 +32,6 @@ pub fn context() -> verbs_context {
         context: ibv_context {
             // SAFETY: the table is all pointers to functions that may be null, and only C calls them.
             ops: unsafe { std::mem::transmute::<[Function; 32], ibv_context_ops>(operations) },
-            cmd_fd: -1,
             num_comp_vectors: 1,
             ..Default::default()
         },

@@ -276,7 +276,10 @@ impl Responder {
                     let error =
                         Error::too_large(Step::Transfer, "the peer's message", size, area.len());
                     let error = error.with_fix("post larger receives");
-                    Refusal::Fatal(Syndrome::INVALID_REQUEST, error)
+                    match area.is_forbidden() {
+                        true => Refusal::Fatal(Syndrome::OPERATION_FAILED, error),
+                        false => Refusal::Fatal(Syndrome::INVALID_REQUEST, error),
+                    }
                 })?;
             }
             Incoming::Write(area) => {

@@ -78,6 +78,7 @@ impl Syndrome {
     pub const OUT_OF_SEQUENCE: Self = Self(0x60);
     pub const INVALID_REQUEST: Self = Self(0x61);
     pub const ACCESS_DENIED: Self = Self(0x62);
+    pub const OPERATION_FAILED: Self = Self(0x63);
 
     /// No receive is posted; `pause` is a five-bit code.
     pub fn not_ready(pause: u8) -> Self {

@@ -5,8 +5,8 @@ mod window;
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyrdma_core::Rights;
 use anyrdma_core::provider::{LocalKey, Registration};
+use anyrdma_core::{RemoteKey, Rights};
 use anyrdma_engine::provider::ScatterEntry;
 use anyrdma_profiles::Quirk;
 use anyrdma_userspace::{Keys, Naming};
@@ -182,8 +182,9 @@ impl Adapter {
     ///
     /// The program keeps the memory mapped until it deregisters it.
     pub unsafe fn register(&mut self, asked: Registering) -> Outcome<Key<ibv_mr>> {
+        let region = self.check_region(asked)?;
         // SAFETY: by our contract.
-        let registered = unsafe { self.open_region(asked) }?;
+        let registered = unsafe { self.open_region(region, None) }?;
         Ok(self.memory.regions.add(registered.shown.key(), registered))
     }
 
@@ -199,18 +200,21 @@ impl Adapter {
         })
     }
 
+    /// The region keeps its key, which the peer may know already.
+    ///
     /// # Safety
     ///
     /// As for [`register`](Self::register).
     pub unsafe fn reregister(&mut self, key: Key<ibv_mr>, asked: Registering) -> Outcome {
         self.check_unbound(key)?;
+        let region = self.check_region(asked)?;
+        let old = self.memory.regions.remove(key)?;
+        let remote_key = old.registration.remote_key();
+        let mut shown = self.close_region(old);
         // SAFETY: by our contract.
-        let mut new = unsafe { self.open_region(asked) }?;
-        let mut old = self.memory.regions.remove(key)?;
-        std::mem::swap(&mut *old.shown, &mut *new.shown);
-        std::mem::swap(&mut old.shown, &mut new.shown);
-        self.memory.regions.add(key, new);
-        self.close_region(old);
+        let new = unsafe { self.open_region(region, Some(remote_key)) }?;
+        *shown = *new.shown;
+        self.memory.regions.add(key, Registered { shown, ..new });
         Ok(())
     }
 
@@ -227,10 +231,7 @@ impl Adapter {
         Ok(())
     }
 
-    /// # Safety
-    ///
-    /// As for [`register`](Self::register).
-    unsafe fn open_region(&mut self, asked: Registering) -> Outcome<Registered> {
+    fn check_region(&mut self, asked: Registering) -> Outcome<Region> {
         let Registering {
             pd,
             address,
@@ -247,11 +248,36 @@ impl Adapter {
         let wraps = address.max(start).checked_add(length).is_none();
         require!(length > 0 && !wraps, "a region cannot have {length} bytes");
         within("the length", length, "max_mr_size", self.model.region_size)?;
-        let domain = self.domains.get(pd)?;
+        self.domains.get(pd)?;
         populate(address..address + length, rights)?;
+        Ok(Region {
+            domain: pd.into(),
+            address,
+            length,
+            start,
+            rights,
+        })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`register`](Self::register), and the region has been checked.
+    unsafe fn open_region(
+        &mut self,
+        region: Region,
+        key: Option<RemoteKey>,
+    ) -> Outcome<Registered> {
+        let Region {
+            address,
+            length,
+            start,
+            rights,
+            ..
+        } = region;
+        let (pd, domain) = (region.domain.pointer(), self.domains.get(region.domain)?);
         let naming = Naming {
             start,
-            key: None,
+            key,
             can_be_invalidated: false,
         };
         // SAFETY: it is mapped with the access that the rights take, and stays so by our contract.
@@ -272,13 +298,7 @@ impl Adapter {
             lkey: key,
             rkey: key,
         });
-        let region = Arc::new(Region {
-            domain: pd.into(),
-            address,
-            length,
-            start,
-            rights,
-        });
+        let region = Arc::new(region);
         self.memory.by_key.insert(key, region.clone());
         Ok(Registered {
             shown,
@@ -313,14 +333,13 @@ impl Adapter {
     }
 
     /// Afterwards nothing touches the memory, which the program may unmap.
-    fn close_region(
-        &mut self,
-        Registered {
+    fn close_region(&mut self, registered: Registered) -> Shown<ibv_mr> {
+        let Registered {
+            shown,
             region,
             registration,
             ..
-        }: Registered,
-    ) {
+        } = registered;
         self.memory.by_key.remove(&registration.remote_key().0);
         drop(registration);
         self.leave_domain(region.domain.pointer());
@@ -328,6 +347,7 @@ impl Adapter {
             self.spoil_receives(&region);
             self.stop_work_in(&region);
         }
+        shown
     }
 }
 
