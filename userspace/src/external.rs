@@ -4,6 +4,8 @@
 //! also keeps a checksum true to the bytes that it covers.
 
 use std::cell::RefCell;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::ptr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -43,6 +45,21 @@ impl External {
             _ => "a userspace transport cannot reach this kind of memory",
         };
         Err(Error::new(ErrorKind::Unsupported, Step::Register, reason))
+    }
+
+    /// For memory that comes with no word of its origin, and whose pages are present. A device would pin
+    /// a file's pages, and so survive its truncation.
+    pub(crate) fn detect(addresses: &Addresses, rights: Rights) -> Option<Self> {
+        /// In an entry of `pagemap`.
+        const FILE_OR_SHARED: u64 = 1 << 61;
+        if rights.intersects(Rights::LOCAL_WRITE | Rights::REMOTE_WRITE | Rights::REMOTE_ATOMIC) {
+            return None;
+        }
+        let last_page = addresses.end.checked_sub(1)? / rustix::param::page_size() as u64;
+        let (pages, mut entry) = (File::open("/proc/thread-self/pagemap").ok()?, [0; 8]);
+        pages.read_exact_at(&mut entry, last_page * 8).ok()?;
+        let is_file = u64::from_ne_bytes(entry) & FILE_OR_SHARED != 0;
+        (is_file && require_file_reads().is_ok()).then_some(Self::File)
     }
 
     pub(crate) fn key(self) -> LocalKey {

@@ -222,8 +222,10 @@ impl Keys {
         naming: Naming,
     ) -> Option<Box<dyn Registration>> {
         let (start, roles) = (naming.start, Roles::all());
+        let external = External::detect(&addresses, rights);
         // SAFETY: by our contract, and dropping the registration closes the region.
-        let mut region = unsafe { Region::new(addresses, start, self.domain, roles, rights, None) };
+        let mut region =
+            unsafe { Region::new(addresses, start, self.domain, roles, rights, external) };
         region.can_be_invalidated = naming.can_be_invalidated;
         let region = Arc::new(region);
         Some(Box::new(Registered {

@@ -201,8 +201,12 @@ impl Adapter {
                     None => self.fail_fatally(key, IBV_EVENT_QP_REQ_ERR, rule),
                 };
             }
-            ErrorKind::AccessDenied if cause.is_refusal() => {
+            // On iWARP a WRITE has completed by the time that it is refused.
+            ErrorKind::AccessDenied if cause.is_refusal() || !is_sending => {
                 return self.fail_fatally(key, IBV_EVENT_QP_ACCESS_ERR, rule);
+            }
+            ErrorKind::ReceiverNotReady if cause.is_refusal() => {
+                return self.fail_fatally(key, IBV_EVENT_QP_FATAL, rule);
             }
             _ if cause.is_refusal() => return self.fail_fatally(key, IBV_EVENT_QP_REQ_ERR, rule),
             _ if was_told && !is_sending => {

@@ -59,7 +59,8 @@ struct Registered {
 #[derive(Default)]
 pub struct Memory {
     regions: Table<ibv_mr, Registered>,
-    by_key: FxHashMap<u32, Arc<Region>>,
+    /// With the key by which the provider knows each.
+    by_key: FxHashMap<u32, (Arc<Region>, LocalKey)>,
     windows: Table<ibv_mw, Window>,
     /// By their keys without the tag.
     window_keys: FxHashMap<u32, Key<ibv_mw>>,
@@ -100,8 +101,8 @@ impl Memory {
     ) -> Result<Scatter, String> {
         let mut scatter = Scatter::default();
         for &ibv_sge { addr, length, lkey } in list.iter().filter(|entry| entry.length > 0) {
-            let region = self.by_key.get(&lkey).filter(|it| it.domain == pd.into());
-            let region = region.ok_or_else(|| {
+            let found = self.by_key.get(&lkey).filter(|it| it.0.domain == pd.into());
+            let (region, key) = found.ok_or_else(|| {
                 format!("the local key {lkey:#x} is of no region in this protection domain")
             })?;
             let part = region.part(addr, length.into()).ok_or_else(|| {
@@ -116,7 +117,7 @@ impl Memory {
                     "the region of the local key {lkey:#x} lacks {right}"
                 ));
             }
-            let (address, key) = (part.start, LocalKey(lkey));
+            let (address, key) = (part.start, *key);
             scatter.entries.push(ScatterEntry {
                 address,
                 length,
@@ -299,7 +300,9 @@ impl Adapter {
             rkey: key,
         });
         let region = Arc::new(region);
-        self.memory.by_key.insert(key, region.clone());
+        self.memory
+            .by_key
+            .insert(key, (region.clone(), registration.local_key()));
         Ok(Registered {
             shown,
             region,
