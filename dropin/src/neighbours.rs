@@ -26,6 +26,8 @@ use crate::abi::RDMA_PS_UDP;
 use crate::failure::{Errno, Outcome};
 
 const BLOCK: u32 = 4096;
+/// How many addresses a listener tries for its rendezvous.
+pub const CHOICES: u8 = 16;
 const WILDCARDS: [IpAddr; 2] = [
     IpAddr::V4(Ipv4Addr::UNSPECIFIED),
     IpAddr::V6(Ipv6Addr::UNSPECIFIED),
@@ -70,9 +72,7 @@ impl PortSpace {
     }
 
     fn claim_exactly(self, address: SocketAddr) -> Outcome<Claim> {
-        let socket = Uninherited::open(unix_socket)?;
-        let bound = socket.bind(&self.name(address)?);
-        bound.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;
+        let claim = self.signpost(address, 0)?;
         let own = address.ip();
         let mut rivals = Vec::from(WILDCARDS);
         if own.is_unspecified() {
@@ -81,7 +81,7 @@ impl PortSpace {
         rivals.retain(|&ip| ip != own && ip.is_ipv4() == own.is_ipv4());
         match self.first_claimed(rivals, address.port()) {
             Some(_) => Err(Errno::ADDRINUSE.into()),
-            None => Ok(Claim(socket)),
+            None => Ok(claim),
         }
     }
 
@@ -90,34 +90,52 @@ impl PortSpace {
         let wildcards = WILDCARDS.into_iter();
         let wildcards = wildcards.filter(|ip| ip.is_ipv6() || destination.is_ipv4());
         let candidates = [destination.ip()].into_iter().chain(wildcards);
-        Some(self.rendezvous(self.first_claimed(candidates, destination.port())?))
+        let (address, socket) = (
+            self.first_claimed(candidates, destination.port())?,
+            unix_socket().ok()?,
+        );
+        let is_signposted = |&choice: &u8| {
+            self.name(address, choice)
+                .and_then(|it| socket.connect(&it))
+                .is_ok()
+        };
+        Some(self.rendezvous(address, (1..CHOICES).find(is_signposted).unwrap_or(0)))
     }
 
-    /// Where a listener on `address` takes its neighbours' requests.
-    pub fn rendezvous(self, address: SocketAddr) -> SocketAddr {
+    /// Where a listener on `address` takes its neighbours' requests. Two addresses may have the same first
+    /// choice, and then the later listener takes another and leaves a [`signpost`](Self::signpost).
+    pub fn rendezvous(self, address: SocketAddr, choice: u8) -> SocketAddr {
         let series = match address.ip() {
             ip if ip.is_unspecified() => u8::from(ip.is_ipv6()),
-            ip => 2 + (FxBuildHasher.hash_one(ip) % 61) as u8,
+            ip => 2 + ((FxBuildHasher.hash_one(ip) % 61) as u8 + choice) % 61,
         };
         let [high, low] = address.port().to_be_bytes();
         let second = 128 + 2 * series + u8::from(self.1 == RDMA_PS_UDP);
         ([127, second, high, low], address.port()).into()
     }
 
+    pub fn signpost(self, address: SocketAddr, choice: u8) -> Outcome<Claim> {
+        let socket = Uninherited::open(unix_socket)?;
+        let bound = socket.bind(&self.name(address, choice)?);
+        bound.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;
+        Ok(Claim(socket))
+    }
+
     fn first_claimed(self, ips: impl IntoIterator<Item = IpAddr>, port: u16) -> Option<SocketAddr> {
         let socket = unix_socket().ok()?;
         let mut addresses = ips.into_iter().map(|ip| SocketAddr::new(ip, port));
-        addresses.find(|&address| (self.name(address).and_then(|it| socket.connect(&it))).is_ok())
+        addresses
+            .find(|&address| (self.name(address, 0).and_then(|it| socket.connect(&it))).is_ok())
     }
 
-    fn name(self, address: SocketAddr) -> io::Result<SockAddr> {
+    fn name(self, address: SocketAddr, choice: u8) -> io::Result<SockAddr> {
         let wire = if self.0 == Protocol::Iwarp {
             "iwarp"
         } else {
             "roce"
         };
         let (space, ip, port) = (self.1, address.ip(), address.port());
-        SockAddr::unix(format!("\0anyrdma/{wire}/{space:x}/{ip}/{port}"))
+        SockAddr::unix(format!("\0anyrdma/{wire}/{space:x}/{ip}/{port}/{choice}"))
     }
 }
 
@@ -146,7 +164,7 @@ mod tests {
         let mut wildcard = SocketAddr::new(WILDCARDS[0], 0);
         let claim = space.claim(&mut wildcard).unwrap();
         let mut loopback = SocketAddr::from(([127, 0, 0, 1], wildcard.port()));
-        assert_eq!(space.find(loopback), Some(space.rendezvous(wildcard)));
+        assert_eq!(space.find(loopback), Some(space.rendezvous(wildcard, 0)));
         let refusal = space.claim(&mut loopback).err().unwrap();
         assert_eq!(refusal.errno, Errno::ADDRINUSE);
         drop(claim);

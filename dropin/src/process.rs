@@ -75,7 +75,7 @@ pub fn call_when_acknowledged<T>(
     body: impl FnOnce(&mut Adapter) -> Outcome<T>,
 ) -> Outcome<T> {
     let waits =
-        |it: &mut Option<Adapter>| it.as_ref().is_some_and(|it| it.has_unacknowledged(address));
+        |it: &mut Option<Adapter>| it.as_mut().is_some_and(|it| it.has_unacknowledged(address));
     loop {
         let waited = PROCESS
             .acknowledged

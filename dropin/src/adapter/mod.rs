@@ -73,7 +73,7 @@ pub struct Adapter {
     fresh_numbers: Vec<u32>,
     manager: manager::Manager,
     /// How many events the program has taken and not acknowledged, by the address of their object.
-    unacknowledged: FxHashMap<usize, u32>,
+    unacknowledged: FxHashMap<usize, i64>,
     /// Tells an object from an earlier one at the same address.
     serial: u64,
 }
@@ -125,26 +125,39 @@ impl Adapter {
         })
     }
 
-    /// Whether the object at this address has events that its destruction must wait for.
-    pub fn has_unacknowledged(&self, address: usize) -> bool {
-        self.unacknowledged.contains_key(&address)
+    /// Whether the object at this address has events that its destruction must wait for. One that is in
+    /// use is refused at once instead.
+    pub fn has_unacknowledged(&mut self, address: usize) -> bool {
+        let pointer = std::ptr::without_provenance_mut::<()>(address);
+        self.unacknowledged
+            .get(&address)
+            .is_some_and(|&count| count > 0)
+            && self
+                .queues
+                .find(pointer.cast())
+                .is_none_or(|it| it.users == 0)
+            && self
+                .shared_queues
+                .find(pointer.cast())
+                .is_none_or(|it| it.users == 0)
     }
 
     pub fn acknowledge(&mut self, address: usize, count: u32) -> Outcome {
-        let taken = self.unacknowledged.remove(&address).unwrap_or(0);
-        require!(
-            count <= taken,
-            "more events are acknowledged than were taken"
-        );
-        if count < taken {
-            self.unacknowledged.insert(address, taken - count);
-        }
+        let left = self.count_events(address, -i64::from(count));
+        require!(left >= 0, "more events are acknowledged than were taken");
         Ok(())
     }
 
     fn expect_acknowledgement(&mut self, address: usize) {
-        let taken = self.unacknowledged.entry(address).or_default();
-        *taken = taken.saturating_add(1);
+        self.count_events(address, 1);
+    }
+
+    fn count_events(&mut self, address: usize, change: i64) -> i64 {
+        let count = self.unacknowledged.remove(&address).unwrap_or(0) + change;
+        if count != 0 {
+            self.unacknowledged.insert(address, count);
+        }
+        count
     }
 
     fn owner(&mut self, link: LinkId) -> &mut Owner {

@@ -1,9 +1,8 @@
-//! Binding, resolving and listening.
+//! Binding and resolving.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyrdma_core::{Options, Service};
-use anyrdma_engine::provider::ListenerKey;
 use anyrdma_profiles::Verb;
 use anyrdma_userspace::host;
 
@@ -11,8 +10,7 @@ use super::events::Event;
 use super::{Adapter, Id, Step};
 use crate::abi::*;
 use crate::adapter::address::{HOP_LIMIT, gid};
-use crate::adapter::external;
-use crate::failure::{Errno, Failure, Outcome, errno_of};
+use crate::failure::{Errno, Outcome, errno_of};
 use crate::neighbours::PortSpace;
 use crate::table::{Key, Shown};
 
@@ -87,11 +85,17 @@ impl Adapter {
         if !host::is_local(plain) || plain.ip().is_multicast() {
             return Err(Errno::ADDRNOTAVAIL.into());
         }
+        let asks_for_device = plain.ip().is_loopback() && plain.port() == 0;
         let claim = self.port_space(key)?.claim(&mut plain)?;
         address.set_port(plain.port());
         self.place(key, address, None)?;
         let id = self.manager.ids.get(key)?;
         (id.claim, id.step) = (Some(claim), Step::Bound);
+        // On Linux loopback has no device. Here it has, except when libfabric asks in this way: told of
+        // one, its servers would listen there alone.
+        if asks_for_device && id.is_synchronous {
+            id.shown.verbs = std::ptr::null_mut();
+        }
         Ok(())
     }
 
@@ -191,78 +195,6 @@ impl Adapter {
                 ..Default::default()
             }));
             (id.shown.route.path_rec, id.shown.route.num_paths) = (path.pointer().cast(), 1);
-        }
-        Ok(())
-    }
-
-    pub fn listen(&mut self, key: Key<rdma_cm_id>, backlog: i32) -> Outcome {
-        if self.manager.ids.get(key)?.step == Step::Idle {
-            self.bind_id(key, (Ipv4Addr::UNSPECIFIED, 0).into())?;
-        }
-        let id = self
-            .manager
-            .ids
-            .get(key)?
-            .expect(&[Step::Bound, Step::Listening], "after rdma_bind_addr")?;
-        if id.step == Step::Listening {
-            return Ok(());
-        }
-        let (address, mut options) = (id.source.ok_or(Errno::INVAL)?, id.options());
-        options.backlog = options.backlog.max(backlog.max(0) as usize);
-        let opened = self.open_listeners(key, address, &options);
-        match opened {
-            Ok(()) => self.manager.ids.get(key)?.step = Step::Listening,
-            Err(_) => self.stop_listening(key)?,
-        }
-        opened
-    }
-
-    fn open_listeners(
-        &mut self,
-        key: Key<rdma_cm_id>,
-        address: SocketAddr,
-        options: &Options,
-    ) -> Outcome {
-        if self.model.is_iwarp() {
-            return self.open_listener(key, address, options);
-        }
-        let rendezvous = self.port_space(key)?.rendezvous(address);
-        external(&mut self.provider)?.hold(rendezvous, false)?;
-        self.manager.ids.get(key)?.rendezvous = Some(rendezvous);
-        if !address.ip().is_unspecified() {
-            self.open_listener(key, rendezvous, options)?;
-        }
-        match self.open_listener(key, address, options) {
-            // Another process has the address's RoCE port, so only neighbours reach this one.
-            Err(Failure {
-                errno: Errno::ADDRINUSE,
-                ..
-            }) if !address.ip().is_unspecified() => Ok(()),
-            opened => opened,
-        }
-    }
-
-    fn open_listener(
-        &mut self,
-        key: Key<rdma_cm_id>,
-        address: SocketAddr,
-        options: &Options,
-    ) -> Outcome {
-        let listener = ListenerKey(self.manager.listeners.vacant_key() as u32);
-        self.provider.listen(listener, &address.into(), options)?;
-        self.manager.listeners.insert((key, address.ip()));
-        self.manager.ids.get(key)?.listeners.push(listener);
-        Ok(())
-    }
-
-    pub(super) fn stop_listening(&mut self, key: Key<rdma_cm_id>) -> Outcome {
-        let id = self.manager.ids.get(key)?;
-        for listener in id.listeners.drain(..) {
-            self.provider.close_listener(listener);
-            self.manager.listeners.remove(listener.0 as usize);
-        }
-        if let Some(rendezvous) = id.rendezvous.take() {
-            external(&mut self.provider)?.leave(rendezvous);
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 mod addresses;
 mod connect;
 mod events;
+mod listen;
 mod news;
 mod queues;
 
@@ -61,6 +62,9 @@ struct Id {
     class: Option<u8>,
     ack_timeout: Option<u8>,
     is_ipv6_only: bool,
+    backlog: usize,
+    /// Tells neighbours of a rendezvous that is not its first choice.
+    signpost: Option<Claim>,
     /// What this end has asked for or granted.
     offer: Offer,
     /// How long it waits before it asks again, if nobody listens.
@@ -194,6 +198,8 @@ impl Adapter {
             class: None,
             ack_timeout: None,
             is_ipv6_only: false,
+            backlog: 0,
+            signpost: None,
             offer: Offer::default(),
             pause: news::PAUSES.0,
             reads: ReadDepths::default(),

@@ -84,7 +84,7 @@ impl Adapter {
         request: &PeerHandshake,
     ) -> Outcome {
         let through = listener.and_then(|it| self.manager.listeners.get(it.0 as usize));
-        let through = through.ok_or(Errno::INVAL)?.0;
+        let mut through = through.ok_or(Errno::INVAL)?.0;
         let (local, peer) = ends
             .local
             .as_ip()
@@ -95,8 +95,9 @@ impl Adapter {
             && canonical(local).is_ipv4()
             && listener.source.is_some_and(|it| it.is_ipv6())
         {
-            return Err(Errno::AFNOSUPPORT.into());
+            through = self.other_family(through).ok_or(Errno::AFNOSUPPORT)?;
         }
+        let listener = self.manager.ids.get(through)?;
         let (fields, class) = (*listener.shown, listener.class);
         let key = self.create_id(Some(fields.channel.into()), fields.context, fields.ps)?;
         let placed = self
