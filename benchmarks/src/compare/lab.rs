@@ -25,12 +25,12 @@ const LARGE_WRITE: &str = "--test write --size 1M --depth 4 --time 0.5";
 
 #[derive(Clone, Copy)]
 pub struct Device {
-    name: &'static str,
+    pub name: &'static str,
     transport: Transport,
-    host: IpAddr,
+    pub host: IpAddr,
 }
 
-const RXE: Device = Device {
+pub const RXE: Device = Device {
     name: "rxe",
     transport: Transport::Roce,
     host: IpAddr::V4(Ipv4Addr::new(10, 71, 0, 1)),

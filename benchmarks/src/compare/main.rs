@@ -2,6 +2,7 @@
 
 mod c;
 mod counts;
+mod dropin;
 mod host;
 mod lab;
 mod memory;
@@ -105,6 +106,7 @@ fn select(patterns: &[String]) -> Result<Vec<Row>> {
         c::rows(),
         host::rows(),
         memory::rows(),
+        dropin::rows(),
         lab::rows(),
     ]
     .into_iter()

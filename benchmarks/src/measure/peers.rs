@@ -1,11 +1,14 @@
 //! Other projects' benchmarks: how each is run, and how its output is read.
 
 use std::net::IpAddr;
+use std::process::Command;
 use std::sync::atomic::{AtomicU16, Ordering};
 
 use anyhow::{Context, Result};
+use anyrdma::Transport;
 
 use super::process::{Server, command};
+use super::program::anyrdma;
 use crate::comparison::Unit;
 
 /// perftest and UCX call this a MB.
@@ -16,13 +19,17 @@ const RDMA_LISTENER: &str = "rdma resource show cm_id src-port PORT";
 
 /// Runs `server` until `probe` shows it, and then `client`. In each, `PORT` stands for a new port.
 fn pair(server: &str, probe: &str, client: &str) -> Result<String> {
+    launch_pair(|line| Ok(command(line)), [server, probe, client])
+}
+
+fn launch_pair(launch: impl Fn(&str) -> Result<Command>, lines: [&str; 3]) -> Result<String> {
     // Measurements have a network of their own, so only an earlier one could hold a port.
     static NEXT: AtomicU16 = AtomicU16::new(20_000);
     let port = NEXT.fetch_add(1, Ordering::Relaxed).to_string();
-    let [server, probe, client] = [server, probe, client].map(|line| line.replace("PORT", &port));
-    Server::start(&mut command(&server))?
-        .listens(&probe)?
-        .serve(&mut command(&client))
+    let [server, probe, client] = lines.map(|line| line.replace("PORT", &port));
+    Server::start(&mut launch(&server)?)?
+        .listens(&mut launch(&probe)?)?
+        .serve(&mut launch(&client)?)
 }
 
 /// `ucx_perftest` over TCP on loopback. It polls.
@@ -74,9 +81,26 @@ pub fn perftest(line: &str, host: IpAddr, unit: Unit) -> Result<f64> {
         RDMA_LISTENER,
         &format!("{line} -R -F -p PORT {host}"),
     )?;
+    perftest_figure(&printed, unit)
+}
+
+/// The same under `anyrdma run`, on loopback.
+pub fn perftest_under(transport: Transport, line: &str, unit: Unit) -> Result<f64> {
+    let launch = |line: &str| {
+        let mut command = anyrdma(transport)?;
+        command.args(["run", "--"]).args(line.split(' '));
+        Ok(command)
+    };
+    let line = format!("{line} -R -F -p PORT");
+    let listener = "ss -Hltun src 127.128.0.0/16 or sport = :PORT";
+    let printed = launch_pair(launch, [&line, listener, &format!("{line} 127.0.0.1")])?;
+    perftest_figure(&printed, unit)
+}
+
+fn perftest_figure(printed: &str, unit: Unit) -> Result<f64> {
     match unit {
-        Unit::Microseconds => last_row(&printed, 4),
-        _ => Ok(last_row(&printed, 3)? * MEBIBYTE),
+        Unit::Microseconds => last_row(printed, 4),
+        _ => Ok(last_row(printed, 3)? * MEBIBYTE),
     }
 }
 

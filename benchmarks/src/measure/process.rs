@@ -60,13 +60,15 @@ impl Server {
     }
 
     /// Waits until `probe` prints a listener.
-    pub(super) fn listens(mut self, probe: &str) -> Result<Self> {
+    pub(super) fn listens(mut self, probe: &mut Command) -> Result<Self> {
         let started = Instant::now();
-        while !output(&mut command(probe))?.contains("LISTEN") {
+        let is_listener =
+            |printed: String| printed.contains("LISTEN") || printed.contains("UNCONN");
+        while !is_listener(output(probe)?) {
             let is_alive = self.0.try_wait()?.is_none();
             ensure!(
                 is_alive && started.elapsed() < PATIENCE,
-                "the server never showed in `{probe}`"
+                "the server never showed in {probe:?}"
             );
             thread::sleep(Duration::from_millis(20));
         }

@@ -10,26 +10,31 @@ use serde_json::Value;
 use super::process::Server;
 use crate::comparison::Unit;
 
-/// Runs one test, which `arguments` describe, with the `anyrdma` that lies beside this program.
+/// Starts the `anyrdma` that lies beside this program, where `transport` can work.
+pub(super) fn anyrdma(transport: Transport) -> Result<Command> {
+    // rxe holds RoCE's port in the lab's first namespace.
+    let apart = transport == Transport::UserRoce && std::env::var_os("ANYRDMA_LAB").is_some();
+    let mut command = Command::new(if apart { "nsenter" } else { "env" });
+    command.args(apart.then_some("--net=/run/netns/user-roce"));
+    command.arg(std::env::current_exe()?.with_file_name("anyrdma"));
+    command.args(["-t", transport.name()]);
+    Ok(command)
+}
+
+/// Runs one test, which `arguments` describe.
 pub fn bench(transport: Transport, host: IpAddr, arguments: &str, unit: Unit) -> Result<f64> {
-    let program = std::env::current_exe()?.with_file_name("anyrdma");
     let bench = |line: String| {
-        // rxe holds RoCE's port in the lab's first namespace.
-        let apart = transport == Transport::UserRoce && std::env::var_os("ANYRDMA_LAB").is_some();
-        let mut command = Command::new(if apart { "nsenter" } else { "env" });
-        command.args(apart.then_some("--net=/run/netns/user-roce"));
-        command
-            .arg(&program)
-            .args(format!("bench --json -t {transport} {line}").split(' '));
-        command
+        let mut command = anyrdma(transport)?;
+        command.args(format!("bench --json {line}").split(' '));
+        anyhow::Ok(command)
     };
-    let mut server = Server::start(&mut bench(format!("{host}:0 --listen")))?;
+    let mut server = Server::start(&mut bench(format!("{host}:0 --listen"))?)?;
     let listening: Value = serde_json::from_str(&server.first_line()?).context("no server")?;
     let address = listening["address"]
         .as_str()
         .context("the server has no address")?;
     let report: Value =
-        serde_json::from_str(&server.serve(&mut bench(format!("{address} {arguments}")))?)?;
+        serde_json::from_str(&server.serve(&mut bench(format!("{address} {arguments}"))?)?)?;
     let (field, scale) = match unit {
         Unit::Microseconds => ("median_microseconds", 1.0),
         Unit::MegabytesPerSecond => ("bytes_per_second", 1e6),
