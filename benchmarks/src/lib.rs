@@ -17,6 +17,7 @@
 //! | Beside a program or plain sockets | Ours is `anyrdma bench`, negotiated and with CRCs unless it says plain. Each end is pinned to a core, and polls unless it says sleeping. MTU 1500 is that of loopback in a namespace. |
 //! | Latency | The median of half a round trip. libfabric and qperf give the mean, which favours us. We post 512 receives, as perftest does, rather than the default 16. |
 //! | Streams | 4 under way at 1 MiB, 16 at 64 KiB, 64 at 64 B. We warm up, and post what is ready as one batch. perftest posts WRITEs 16 at a time and READs singly, and UCX posts singly. In the guest, two polling ends leave no core free for rxe's threads, so rxe is faster sleeping. Large buffers start on a page, as perftest's do; siw is slower with ones that do not. |
+//! | Under `run` | perftest connects with `-R`. Each end is pinned to one core, which it shares with the device's thread. `docs/run.md` has the figures. |
 //! | `user-iwarp` connections | One at a time. TCP connects, makes one round trip and closes. |
 //! | Two processes, beside cmtime | 200 at once, plain, sleeping. cmtime's rate is over the sum of its steps. It does not work on siw. |
 //! | Beside the bare loop | The program in `loops` does the same work through a `Worker` and through rdma-core alone, with both ends on one thread, one protection domain and 16 receives at each end. |

@@ -38,7 +38,7 @@ macro_rules! require {
 }
 
 /// Fails unless `value` is at most `limit`, which has the name that verbs give it.
-pub fn within<T: Display + PartialOrd>(what: &str, value: T, name: &str, limit: T) -> Outcome {
+pub fn within<T: Display + Ord>(what: &str, value: T, name: &str, limit: T) -> Outcome {
     require!(value <= limit, "{what} is {value}, and {name} is {limit}");
     Ok(())
 }
