@@ -1,4 +1,6 @@
 //! `anyrdma run`, with programs that nobody here wrote, as a user with no privilege.
+//!
+//! Its library is built by `cargo test --workspace`, or `cargo test -p anyrdma-dropin`.
 
 mod launching;
 mod machine;
