@@ -21,6 +21,7 @@ mod c;
 mod channel;
 mod neighbours;
 mod process;
+mod section;
 mod settings;
 #[allow(unsafe_code)]
 mod table;

@@ -1,6 +1,7 @@
 //! The process's one adapter, its lock, and the thread that stands in for a device while the program is away.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, Ordering, compiler_fence};
 use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -17,6 +18,8 @@ use crate::failure::{Outcome, report};
 const TICK: Duration = Duration::from_millis(1);
 /// How long a wait for acknowledgements lasts before it is reported, and an exit waits for the lock.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// How often the thread looks whether the program's own have all ended.
+const CENSUS: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 struct Process {
@@ -39,8 +42,31 @@ fn lock() -> Guard {
         .unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Marks a thread from before it takes the lock until after it lets go, for its signal handlers to see.
+struct InCall;
+
+thread_local!(static IS_IN_CALL: Cell<bool> = const { Cell::new(false) });
+
+impl InCall {
+    #[inline]
+    fn begin() -> Outcome<Self> {
+        require!(DEADLK unless !IS_IN_CALL.replace(true), "a signal handler has interrupted another call");
+        compiler_fence(Ordering::SeqCst);
+        Ok(Self)
+    }
+}
+
+impl Drop for InCall {
+    #[inline]
+    fn drop(&mut self) {
+        compiler_fence(Ordering::SeqCst);
+        IS_IN_CALL.set(false);
+    }
+}
+
 #[inline]
 pub fn call<T>(body: impl FnOnce(&mut Adapter) -> Outcome<T>) -> Outcome<T> {
+    let _in_call = InCall::begin()?;
     call_holding(lock(), body)
 }
 
@@ -74,6 +100,7 @@ pub fn call_when_acknowledged<T>(
     address: usize,
     body: impl FnOnce(&mut Adapter) -> Outcome<T>,
 ) -> Outcome<T> {
+    let _in_call = InCall::begin()?;
     let waits =
         |it: &mut Option<Adapter>| it.as_mut().is_some_and(|it| it.has_unacknowledged(address));
     loop {
@@ -111,8 +138,14 @@ fn start_thread(reactor: Reactor) -> Outcome {
 }
 
 fn serve(reactor: &Reactor) {
-    let process = &*PROCESS;
+    let (process, mut next_census) = (&*PROCESS, Instant::now());
     loop {
+        if Instant::now() >= next_census {
+            if is_alone() {
+                return;
+            }
+            next_census = Instant::now() + CENSUS;
+        }
         let rest = lock().as_mut().and_then(Adapter::serve);
         match rest {
             None => thread::yield_now(),
@@ -124,15 +157,24 @@ fn serve(reactor: &Reactor) {
                 }
             },
             Some(Rest::Watch(until)) => {
+                let until = until.map_or(next_census, |it| it.min(next_census));
                 let limit = until
-                    .and_then(|it| it.saturating_duration_since(Instant::now()).try_into().ok());
+                    .saturating_duration_since(Instant::now())
+                    .try_into()
+                    .ok();
                 let _ = poll(&mut [PollFd::new(reactor, PollFlags::IN)], limit.as_ref());
             }
         }
     }
 }
 
-/// At the end of the process. A signal handler that exits in the middle of a call has the lock already.
+/// After `pthread_exit` from `main`, a process ends with its last thread. The first is still counted.
+fn is_alone() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    status.contains("\nState:\tZ") && status.contains("\nThreads:\t2\n")
+}
+
+/// At the end of the process. A signal handler that exits in the middle of a call may have the lock already.
 pub fn leave() {
     let deadline = Instant::now() + PATIENCE;
     while PROCESS.thread.get().is_some() && Instant::now() < deadline {

@@ -63,7 +63,10 @@ fn main() {
 fn conform(machine: &Machine, transport: &str, backend: &str) {
     let suite = format!("anyrdma conform -t {backend} --repetitions 10");
     let outcome = machine.run(&format!("-t {transport}"), &suite).run();
-    outcome.exits(0).says(&[&format!("{backend} (anyrdma0 at")]);
+    outcome.exits(0).says(&[
+        &format!("{backend} (anyrdma0 at"),
+        "anyrdma: IBV_EVENT_QP_ACCESS_ERR on queue pair",
+    ]);
 }
 
 /// The manual says what is skipped. A test that began to skip would change the count.

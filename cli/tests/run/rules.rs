@@ -18,7 +18,10 @@ const CASES: &[(&str, &[&str])] = &[
         "wrong_local_key",
         &["is of no region in this protection domain"],
     ),
-    ("no_receive", &["the peer had no receive posted"]),
+    (
+        "no_receive",
+        &["found no receive posted", "the peer had no receive posted"],
+    ),
     (
         "short_receive",
         &["64, over the limit of 8", "IBV_WC_REM_INV_REQ_ERR"],
@@ -46,6 +49,12 @@ const CASES: &[(&str, &[&str])] = &[
         &["IBV_EVENT_QP_ACCESS_ERR", "IBV_WC_REM_ACCESS_ERR"],
     ),
     ("manager_with_ece", &[]),
+    ("threads_share_extended_queues", &[]),
+    (
+        "a_handler_interrupts_a_call",
+        &["a signal handler has interrupted"],
+    ),
+    ("main_thread_leaves", &[]),
 ];
 
 pub fn tests() -> Vec<(String, Test)> {

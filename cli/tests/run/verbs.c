@@ -6,8 +6,12 @@
 #include <fcntl.h>
 #include <infiniband/verbs.h>
 #include <poll.h>
+#include <pthread.h>
 #include <rdma/rdma_cma.h>
 #include <rdma/rsocket.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -228,6 +232,75 @@ static void descriptors(void) {
     EXPECT(ibv_get_async_event(context, &event), 0);
     REQUIRE(event.event_type == IBV_EVENT_QP_ACCESS_ERR && event.element.qp == far.qp);
     ibv_ack_async_event(&event);
+    EXPECT(status_at(&near), IBV_WC_REM_ACCESS_ERR);
+}
+
+enum { TURNS = 500 };
+static struct ibv_cq_ex *shared_cq;
+static atomic_int posted, seen[2 * TURNS], polled;
+
+static void *post_and_poll(void *unused) {
+    struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(near.qp);
+    for (int turn = 0; turn < TURNS; turn++) {
+        ibv_wr_start(qp);
+        qp->wr_id = posted++;
+        qp->wr_flags = IBV_SEND_SIGNALED;
+        sched_yield();
+        ibv_wr_rdma_write(qp, far.mr->rkey, (uintptr_t)far.bytes);
+        ibv_wr_set_sge(qp, near.mr->lkey, (uintptr_t)near.bytes, 8);
+        EXPECT(ibv_wr_complete(qp), 0);
+    }
+    while (polled < 2 * TURNS) {
+        if (ibv_start_poll(shared_cq, &(struct ibv_poll_cq_attr){0}) == 0) {
+            sched_yield();
+            EXPECT(seen[shared_cq->wr_id]++, 0);
+            polled++;
+            ibv_end_poll(shared_cq);
+        }
+    }
+    return unused;
+}
+
+static void threads_share_extended_queues(void) {
+    create(&near, ALL_RIGHTS);
+    create(&far, ALL_RIGHTS);
+    REQUIRE(shared_cq = ibv_create_cq_ex(context, &(struct ibv_cq_init_attr_ex){.cqe = 2 * TURNS}));
+    struct ibv_qp_init_attr_ex queues = {
+        .send_cq = ibv_cq_ex_to_cq(shared_cq),
+        .recv_cq = near.cq,
+        .cap = {2 * TURNS, 1, 1, 1, 0},
+        .qp_type = IBV_QPT_RC,
+        .comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+        .pd = pd,
+        .send_ops_flags = IBV_QP_EX_WITH_RDMA_WRITE,
+    };
+    REQUIRE(near.qp = ibv_create_qp_ex(context, &queues));
+    aim(&near, &far);
+    aim(&far, &near);
+    pthread_t other;
+    EXPECT(pthread_create(&other, NULL, post_and_poll, NULL), 0);
+    post_and_poll(NULL);
+    EXPECT(pthread_join(other, NULL), 0);
+}
+
+static void exit_once_refused(int signal) {
+    (void)signal;
+    if (ibv_req_notify_cq(near.cq, 0) == EDEADLK) {
+        _exit(0);
+    }
+}
+
+static void a_handler_interrupts_a_call(void) {
+    join(ALL_RIGHTS);
+    signal(SIGALRM, exit_once_refused);
+    ualarm(1000, 1000);
+    status_at(&near);
+    exit(1);
+}
+
+static void main_thread_leaves(void) {
+    join(ALL_RIGHTS);
+    pthread_exit(NULL);
 }
 
 /* Returns the id that the event is about. */
@@ -357,12 +430,17 @@ static const struct {
     CASE(unattended_transfers),
     CASE(descriptors),
     CASE(manager_with_ece),
+    CASE(threads_share_extended_queues),
+    CASE(a_handler_interrupts_a_call),
+    CASE(main_thread_leaves),
     CASE(a_listener_for_each_family),
     CASE(a_listener_for_each_address),
 };
 
 int main(int count, char **arguments) {
     struct ibv_device **devices = ibv_get_device_list(NULL);
+    /* As a daemon does. */
+    closefrom(3);
     REQUIRE(count == 2 && devices && (context = ibv_open_device(*devices)));
     REQUIRE(pd = ibv_alloc_pd(context));
     REQUIRE(channel = ibv_create_comp_channel(context));

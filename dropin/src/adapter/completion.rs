@@ -8,6 +8,7 @@ use crate::abi::*;
 use crate::c::tables;
 use crate::channel::{Channel, Next};
 use crate::failure::{Outcome, report, within};
+use crate::section::Section;
 use crate::table::{Key, Shown};
 
 pub struct CompletionChannel {
@@ -25,6 +26,7 @@ pub struct CompletionQueue {
     pub users: usize,
     /// Where the program's iteration is.
     pub current: ibv_wc,
+    iterating: Section,
 }
 
 /// Which completion raises an event.
@@ -117,6 +119,7 @@ impl Adapter {
             has_overrun: false,
             users: 0,
             current: ibv_wc::default(),
+            iterating: Section::default(),
         };
         queue.set_capacity(asked.cqe, self.model.completions);
         Ok(self.queues.add(queue.shown.key(), queue))
@@ -234,6 +237,10 @@ impl Adapter {
         }
         self.pace.note_poll(count);
         Ok(count)
+    }
+
+    pub fn iterating(&mut self, cq: *mut ibv_cq) -> Outcome<&mut Section> {
+        Ok(&mut self.queues.get(cq)?.iterating)
     }
 
     /// Moves the program's iteration on, and returns whether there was a completion.

@@ -27,12 +27,14 @@ pub struct Context {
 }
 
 impl Adapter {
-    /// It is never freed, so that a forked child can open what its parent listed.
-    pub fn device(&self) -> Outcome<Key<ibv_device>> {
+    /// It is never freed, so that a forked child can open what its parent listed. Listing it opens no
+    /// descriptor, which a program might close as it becomes a daemon.
+    pub fn device() -> Outcome<Key<ibv_device>> {
         static THE_DEVICE: OnceLock<Key<ibv_device>> = OnceLock::new();
-        let class = Settings::get()?.sysfs.join("class");
+        let settings = Settings::get()?;
+        let class = settings.sysfs.join("class");
         let path = |path: &Path| c_text(path.as_os_str().as_bytes());
-        let (node_type, transport_type) = match self.model.is_iwarp() {
+        let (node_type, transport_type) = match settings.protocol == Protocol::Iwarp {
             true => (IBV_NODE_RNIC as _, IBV_TRANSPORT_IWARP as _),
             false => (IBV_NODE_CA as _, IBV_TRANSPORT_IB as _),
         };
@@ -51,8 +53,8 @@ impl Adapter {
         }))
     }
 
-    pub fn check_device(&self, device: *mut ibv_device) -> Outcome {
-        let is_ours = self.device()? == device.into();
+    pub fn check_device(device: *mut ibv_device) -> Outcome {
+        let is_ours = Self::device()? == device.into();
         require!(is_ours, "the device is not from ibv_get_device_list");
         Ok(())
     }
@@ -60,7 +62,7 @@ impl Adapter {
     pub fn open_context(&mut self) -> Outcome<Key<ibv_context>> {
         let events = Channel::new()?;
         let mut shown = Shown::new(tables::context());
-        shown.context.device = self.device()?.pointer();
+        shown.context.device = Self::device()?.pointer();
         shown.context.async_fd = events.descriptor();
         // No command goes through it, but programs duplicate it.
         shown.context.cmd_fd = events.descriptor();

@@ -2,10 +2,13 @@
 
 use std::time::{Duration, Instant};
 
+use anyrdma_backend_roce::{DropReason, Dropped};
 use anyrdma_engine::provider::Progress;
 use anyrdma_runtime::Reactor;
+use anyrdma_userspace::launch::DEVICE;
 
 use super::Adapter;
+use crate::failure::report;
 
 /// How often a polling program looks at the descriptors that carry no data.
 const LOOK_INTERVAL: Duration = Duration::from_micros(200);
@@ -27,6 +30,8 @@ pub struct Pace {
     vigil_ends: Option<Instant>,
     /// What the thread is doing, unless it has been woken.
     rest: Option<Rest>,
+    /// As last seen.
+    unreceived: u64,
 }
 
 /// What the thread does until its next turn.
@@ -48,6 +53,7 @@ impl Pace {
             next_look: Instant::now(),
             vigil_ends: None,
             rest: None,
+            unreceived: unreceived(),
         }
     }
 
@@ -63,6 +69,12 @@ impl Pace {
     fn needs_watch(&self) -> bool {
         self.armed > 0 || self.vigil_ends.is_some() || !self.has_polled
     }
+}
+
+/// How many packets RoCE has turned away for want of a receive.
+#[inline]
+fn unreceived() -> u64 {
+    Dropped::in_process().count(DropReason::NoReceive)
 }
 
 impl Adapter {
@@ -98,6 +110,14 @@ impl Adapter {
         // The socket transports report each failure as the end of a link.
         let _ = self.provider.poll(&mut self.notices);
         self.digest();
+        // The sender may retry for ever, and then no status tells of it.
+        let unreceived = unreceived();
+        if std::mem::replace(&mut self.pace.unreceived, unreceived) != unreceived {
+            report(
+                DEVICE,
+                "a message found no receive posted: on RC its sender must retry, and on UD it is lost",
+            );
+        }
     }
 
     /// Returns whether any descriptor was ready.

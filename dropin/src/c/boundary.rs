@@ -12,6 +12,7 @@ use crate::adapter::Adapter;
 use crate::channel::Next;
 use crate::failure::{Errno, Failure, Outcome, report};
 use crate::process;
+use crate::section::Section;
 use crate::table::Key;
 
 /// Declares functions whose bodies give an `Outcome`. A body reads its arguments, and does all else through
@@ -111,6 +112,15 @@ pub fn destroy<C>(
 ) -> Outcome {
     let key = Key::from(object);
     guarded(|| process::call_when_acknowledged(name, key.0, |adapter| body(adapter, key)))
+}
+
+/// Waits for a section as devices' libraries do, by spinning.
+#[inline]
+pub fn enter(section: impl Fn(&mut Adapter) -> Outcome<&mut Section>) -> Outcome {
+    while !with(|it| Ok(section(it)?.enter()))? {
+        std::thread::yield_now();
+    }
+    Ok(())
 }
 
 pub fn acknowledge(body: impl FnOnce(&mut Adapter) -> Outcome) -> Outcome {

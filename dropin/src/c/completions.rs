@@ -7,6 +7,7 @@ use crate::abi::*;
 use crate::adapter::Adapter;
 use crate::failure::{Errno, Outcome};
 use crate::process;
+use crate::section::Section;
 
 /// A program that spins gives up its processor after so many polls, in case its peer is waiting for it.
 const POLLS_PER_YIELD: u32 = 32;
@@ -85,7 +86,22 @@ exports! {
         Ok(poll(|it| it.poll_queue(cq, room.max(0) as usize, take))? as c_int)
     }
 
+    /// If it finds nothing, the program does not call `ibv_end_poll`.
     fn ibv_start_poll(cq: *mut ibv_cq) -> Code {
+        enter(|it| it.iterating(cq))?;
+        let start = |it: &mut Adapter| {
+            let is_found = it.advance_queue(cq)?;
+            if !is_found {
+                it.iterating(cq)?.leave();
+            }
+            Ok(is_found)
+        };
+        poll(start)?.then_some(()).ok_or(Errno::NOENT.into())
+    }
+
+    fn ibv_end_poll(cq: *mut ibv_cq) -> () { with(|it| it.iterating(cq).map(Section::leave)) }
+
+    fn ibv_next_poll(cq: *mut ibv_cq) -> Code {
         poll(|it| it.advance_queue(cq))?.then_some(()).ok_or(Errno::NOENT.into())
     }
 

@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 
 use super::boundary::*;
 use crate::abi::*;
-use crate::adapter::Model;
+use crate::adapter::{Adapter, Model};
 use crate::failure::{Errno, Outcome};
 use crate::settings::Settings;
 use crate::table::Key;
@@ -56,7 +56,7 @@ fn gid_entry(context: *mut ibv_context, port: u32, index: u32) -> Outcome<Option
 
 exports! {
     fn ibv_get_device_list(count: Out<c_int>) -> *mut *mut ibv_device {
-        with(|it| Ok(list_of(it.device()?, &count)))
+        guarded(|| Ok(list_of(Adapter::device()?, &count)))
     }
 
     fn ibv_free_device_list(list: *mut *mut ibv_device) -> () {
@@ -65,18 +65,18 @@ exports! {
     }
 
     fn ibv_get_device_name(device: *mut ibv_device) -> *mut c_char {
-        with(|it| it.check_device(device))?;
+        guarded(|| Adapter::check_device(device))?;
         Ok(device.wrapping_byte_add(offset_of!(ibv_device, name)).cast::<c_char>().into())
     }
 
     fn ibv_get_device_guid(device: *mut ibv_device) -> u64 {
-        with(|it| it.check_device(device)).map(|()| Model::GUID.to_be())
+        guarded(|| Adapter::check_device(device)).map(|()| Model::GUID.to_be())
     }
 
     fn ibv_is_fork_initialized() -> u32 { Ok(IBV_FORK_UNNEEDED) }
 
     fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
-        with(|it| it.check_device(device).and_then(|()| it.open_context()))
+        with(|it| Adapter::check_device(device).and_then(|()| it.open_context()))
     }
 
     fn ibv_close_device(context: *mut ibv_context) -> Status {

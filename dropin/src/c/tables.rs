@@ -44,8 +44,8 @@ pub fn context() -> verbs_context {
 pub fn completion_queue() -> ibv_cq_ex {
     ibv_cq_ex {
         start_poll: ibv_start_poll as _,
-        next_poll: ibv_start_poll as _,
-        end_poll: super::absent::zero as _,
+        next_poll: ibv_next_poll as _,
+        end_poll: ibv_end_poll as _,
         read: [
             ibv_wc_read_opcode as _,
             ibv_wc_read_vendor_err as _,
@@ -84,7 +84,7 @@ pub fn queue_pair() -> ibv_qp_ex {
         ibv_wr_set_sge_list as _,
         ibv_wr_start as _,
         ibv_wr_complete as _,
-        ibv_wr_start as _,
+        ibv_wr_abort as _,
         ibv_wr_unoffered as _,
     ];
     ibv_qp_ex {

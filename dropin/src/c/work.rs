@@ -124,10 +124,11 @@ exports! {
         with(|it| unsafe { post_each(first, &failed, |_, wr_id, list| it.post_shared(srq, wr_id, list)) })
     }
 
-    /// It serves for `ibv_wr_abort` too.
-    fn ibv_wr_start(qp: *mut ibv_qp) -> () { with(|it| it.drafts(qp.into()).map(|(.., drafts)| drafts.clear())) }
+    fn ibv_wr_start(qp: *mut ibv_qp) -> () { enter(|it| it.drafting(qp.into())) }
 
     fn ibv_wr_complete(qp: *mut ibv_qp) -> Code { with(|it| it.post_drafts(qp.into())) }
+
+    fn ibv_wr_abort(qp: *mut ibv_qp) -> () { with(|it| it.take_drafts(qp.into()).map(drop)) }
 
     fn ibv_wr_unoffered(qp: *mut ibv_qp) -> () { build(qp, UNOFFERED, 0, LOCAL) }
 

@@ -7,7 +7,7 @@ use anyrdma_engine::provider::ListenerKey;
 use super::{Adapter, Id, Step};
 use crate::abi::*;
 use crate::adapter::external;
-use crate::failure::{Errno, Failure, Outcome};
+use crate::failure::{Errno, Failure, Outcome, report};
 use crate::neighbours::CHOICES;
 use crate::table::Key;
 
@@ -44,11 +44,18 @@ impl Adapter {
             None => {}
         }
         match self.open_listener(key, address) {
-            // Another process has the address's RoCE port, so only neighbours reach this one.
             Err(Failure {
                 errno: Errno::ADDRINUSE,
                 ..
-            }) if !self.model.is_iwarp() && !address.ip().is_unspecified() => Ok(()),
+            }) if !self.model.is_iwarp() && !address.ip().is_unspecified() => {
+                if !address.ip().is_loopback() {
+                    report(
+                        "rdma_listen",
+                        "another process has this address's RoCE port, so other hosts cannot connect",
+                    );
+                }
+                Ok(())
+            }
             opened => opened,
         }
     }

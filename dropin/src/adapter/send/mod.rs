@@ -15,6 +15,7 @@ use super::notices::{Ticket, status_name};
 use super::{Adapter, external};
 use crate::abi::*;
 use crate::failure::{Failure, Outcome};
+use crate::section::Section;
 use crate::table::Key;
 
 /// How long a deregistration waits for acknowledgements, which a device would have had at once.
@@ -31,6 +32,7 @@ pub struct SendQueue {
     pub occupied: u32,
     /// Work that has finished unsignalled since the last completion.
     unreported: u32,
+    drafting: Section,
 }
 
 struct Work {

@@ -11,6 +11,7 @@ use crate::adapter::Adapter;
 use crate::adapter::memory::Scatter;
 use crate::adapter::transition::state_name;
 use crate::failure::{Errno, Failure, Outcome, within};
+use crate::section::Section;
 use crate::table::Key;
 
 /// In a datagram's queue key: use the sender's own.
@@ -62,9 +63,19 @@ impl Adapter {
         ))
     }
 
+    pub fn drafting(&mut self, key: Key<ibv_qp>) -> Outcome<&mut Section> {
+        Ok(&mut self.pairs.get(key)?.sends.drafting)
+    }
+
+    /// Lets another thread build.
+    pub fn take_drafts(&mut self, key: Key<ibv_qp>) -> Outcome<Vec<Draft>> {
+        self.drafting(key)?.leave();
+        Ok(std::mem::take(self.drafts(key)?.2))
+    }
+
     /// Posts all that has been built, or none of it.
     pub fn post_drafts(&mut self, key: Key<ibv_qp>) -> Outcome {
-        let drafts = std::mem::take(self.drafts(key)?.2);
+        let drafts = self.take_drafts(key)?;
         let prepare = |(
             earlier,
             Draft {
