@@ -2,9 +2,10 @@
 
 use std::ffi::{CStr, CString};
 use std::thread::JoinHandle;
+use std::time::Duration;
 use std::{fs, io};
 
-use anyrdma::{Connection, Feature, Listener, Negotiation, Options, Roles};
+use anyrdma::{Connection, Feature, Listener, Negotiation, Options, Request, Roles};
 
 use crate::guest::{self, Afterwards};
 use crate::record::Field::{self, Big};
@@ -126,14 +127,22 @@ pub fn linux_connects(scene: &Scene) {
     let settings = format!("vers=4.1,proto=rdma,addr={ours},port={port},clientaddr={linux}");
     let mount = || mount(c"server:/", c"nfs4", settings.clone());
 
-    let mounting = mount();
-    scene.reject(listener.request(WAIT).unwrap(), &[]);
-    assert_eq!(guest::errno(mounting), libc::ECONNREFUSED);
+    // Under load, Linux may ask again before it reports a reject.
+    let is_refused = |reject: &dyn Fn(Request)| {
+        let mounting = mount();
+        reject(listener.request(WAIT).unwrap());
+        guest::eventually("the mount has failed", || {
+            listener
+                .request(Duration::from_millis(10))
+                .map(reject)
+                .is_err()
+                && mounting.is_finished()
+        });
+        assert_eq!(guest::errno(mounting), libc::ECONNREFUSED);
+    };
+    is_refused(&|request| scene.reject(request, &[]));
     scene.saw(Column::Reject, "yes");
-
-    let mounting = mount();
-    scene.reject_vendor_option(listener.request(WAIT).unwrap());
-    assert_eq!(guest::errno(mounting), libc::ECONNREFUSED);
+    is_refused(&|request| scene.reject_vendor_option(request));
 
     let mounting = mount();
     let connection = accept(scene, &listener);
