@@ -1,6 +1,7 @@
 //! Debian's programs with one end under `anyrdma run`, and the other on rxe or siw.
 //!
-//! `ANYRDMA_TEST_SHARE` picks which end of each pair is ours. With `ANYRDMA_SOAK`, each is in turn.
+//! `ANYRDMA_TEST_SHARE` picks a third of the pairs, and which end of each is ours. With `ANYRDMA_SOAK` all
+//! run, each way.
 
 #[path = "run/programs.rs"]
 mod programs;
@@ -34,6 +35,7 @@ fn main() {
                 pair.name.ends_with("-R") || (device, &*pair.name) == ("siw", "ucmatose");
             let roles: &[bool] = match device {
                 "siw" if !pair.works_on_siw => &[],
+                _ if !is_soak && turn % 3 != 0 => &[],
                 _ if must_dial => &[false],
                 _ if is_soak => &[false, true],
                 _ => &[turn % 2 == 0],
