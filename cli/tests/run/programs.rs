@@ -80,7 +80,7 @@ pub fn all() -> Vec<Pair> {
             format!("qperf-{test}"),
             format!("HOST -cm1 -t 1 {test} quit"),
         );
-        // The others want a queue with no entries, which siw refuses.
+        // siw refuses the others, but for rc_bi_bw, which can overrun its receives on any iWARP device.
         add(
             &name,
             "qperf -lp PORT",
