@@ -93,8 +93,11 @@ fn outrun_the_kernel() -> Undo {
     const WORKERS: &str = "/sys/devices/virtual/workqueue/cpumask";
     let schedule = |processors: &str, policy: &str| {
         let process = std::process::id();
+        // An earlier test's thread may end meanwhile.
         format!(
-            "echo {processors} >{WORKERS}; taskset -ap {processors} {process}; chrt -ap {policy} {process}"
+            "echo {processors} >{WORKERS}; cd /proc/{process}/task; for thread in *; do
+                taskset -p {processors} $thread && chrt -p {policy} $thread || [ ! -e $thread ]
+            done"
         )
     };
     let undo = Undo(schedule(
