@@ -8,11 +8,6 @@ use libtest_mimic::{Arguments, Trial};
 use serde_json::{Value, json};
 use support::*;
 
-const NAMESPACE: &str = concat!(
-    env!("CARGO_MANIFEST_DIR"),
-    "/../conformance/lab/roce-namespace"
-);
-
 #[derive(Clone, Copy)]
 struct Device {
     name: &'static str,

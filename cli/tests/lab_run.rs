@@ -13,12 +13,7 @@ use std::env;
 
 use libtest_mimic::{Arguments, Trial};
 use programs::{End, PORT, Pair};
-use support::{Launch, command};
-
-const NAMESPACE: &str = concat!(
-    env!("CARGO_MANIFEST_DIR"),
-    "/../conformance/lab/roce-namespace"
-);
+use support::{Launch, NAMESPACE, command};
 
 fn main() {
     let (in_lab, is_soak) = (

@@ -13,6 +13,11 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 pub const PROGRAM: &str = env!("CARGO_BIN_EXE_anyrdma");
+/// The lab's script that joins a network namespace to rxe.
+pub const NAMESPACE: &str = concat!(
+    env!("CARGO_MANIFEST_DIR"),
+    "/../conformance/lab/roce-namespace"
+);
 /// Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(90);
 pub const USERSPACE: [&str; 2] = ["user-iwarp", "user-roce"];

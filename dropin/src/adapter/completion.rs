@@ -43,6 +43,18 @@ pub struct Entry {
     pub frees: (u64, u32),
 }
 
+impl Entry {
+    /// It frees no place of the send queue.
+    #[inline]
+    pub fn of_receive(pair: Key<ibv_qp>, completion: ibv_wc) -> Self {
+        Self {
+            completion,
+            pair,
+            frees: (0, 0),
+        }
+    }
+}
+
 impl CompletionQueue {
     /// Devices round it up like this, and programs get by on the slack.
     fn set_capacity(&mut self, asked: u32, most: u32) {

@@ -222,11 +222,7 @@ impl Adapter {
         }
         self.complete(
             qp.recv_cq,
-            Entry {
-                completion,
-                pair: key,
-                frees: (0, 0),
-            },
+            Entry::of_receive(key, completion),
             done.is_solicited,
         );
     }
@@ -265,15 +261,7 @@ impl Adapter {
                 qp_num,
                 ..Default::default()
             };
-            self.complete(
-                qp.recv_cq,
-                Entry {
-                    completion,
-                    pair: key,
-                    frees: (0, 0),
-                },
-                false,
-            );
+            self.complete(qp.recv_cq, Entry::of_receive(key, completion), false);
         }
     }
 }
