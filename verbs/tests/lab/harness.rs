@@ -6,6 +6,7 @@ use std::os::fd::BorrowedFd;
 use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use anyrdma_backend_ib::Ib;
 use anyrdma_backend_iwarp::Iwarp;
@@ -381,12 +382,28 @@ impl Drop for Undo {
 
 /// Waits for what the kernel does a little after it is asked.
 #[track_caller]
-pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+pub fn eventually(what: &str, holds: impl FnMut() -> bool) {
+    within(PATIENCE, what, holds);
+}
+
+#[track_caller]
+fn within(limit: Duration, what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + limit;
     while !holds() {
         assert!(Instant::now() < deadline, "never true: {what}");
         std::thread::sleep(Duration::from_millis(20));
     }
+}
+
+/// Waits until every dropped worker has ended its connections, after which their thread retires.
+pub fn await_dropped_workers() {
+    let is_poller = |thread: io::Result<fs::DirEntry>| {
+        fs::read(thread.unwrap().path().join("comm")).is_ok_and(|it| it == b"anyrdma-poller\n")
+    };
+    // One whose peer has vanished keeps trying for half a minute.
+    within(2 * PATIENCE, "the dropped workers have ended", || {
+        !fs::read_dir("/proc/self/task").unwrap().any(is_poller)
+    });
 }
 
 /// How many objects of each kind the kernel holds on the lab's devices.

@@ -83,9 +83,11 @@ fn a_lost_address_ends_its_connections(subject: Subject) {
     let undo = add_second_address(subject);
     let (mut server, address) = subject.listening(subject.v4(2), &Options::new());
     let mut client = subject.worker();
-    client.join(&mut server, address, &Options::new().source(subject.v4(1)));
+    let (ours, _) = client.join(&mut server, address, &Options::new().source(subject.v4(1)));
     drop(undo);
     assert_eq!(server.ended().cause.kind(), ErrorKind::AddressChanged);
+    // Nobody would answer an orderly close.
+    client.abort(ours.id);
 }
 
 /// Has the kernel's deferred work wait for as long as any thread of this process can run.

@@ -94,6 +94,8 @@ fn main() {
                 in_lab,
                 "this test changes devices and interfaces, so it runs only in the lab"
             );
+            // A stand-in and the heap's count see the whole process, and so what earlier cases left running.
+            harness::await_dropped_workers();
             case();
             Ok(())
         };
