@@ -71,7 +71,7 @@
 //! | A first frame that follows its reply too closely stays unread until more arrives | While the server has sent nothing, an empty WRITE follows after 10 ms, and up to four more at growing intervals. |
 //! | A frame right behind our reply kills the connection | A passive end sends nothing until it has had a frame. |
 //! | A connection closed before siw has accepted it stops the listener, and can crash Linux 6.12 | A connect that is given up keeps its socket until the server answers, or 0.5 s after it began. A killed process cannot do that. |
-//! | A READ of no bytes that arrives while it is sending can end the connection | Read at least one byte. Keepalive toward a plain peer uses WRITEs. |
+//! | A READ of no bytes that arrives while it is sending can end the connection | With negotiation, a fence is sent in its place. Toward a plain peer, read at least one byte; keepalive uses WRITEs there. |
 //! | It swaps the fields of a Terminate | Both encodings are read. Its 2/0/5 to 2/0/7 cannot be told from the standard's 0/2/5 to 0/2/7. |
 //! | It reports a message that is too long as 1/2/2 | That arrives as `ReceiverNotReady`. |
 //!
@@ -102,8 +102,9 @@
 //!   the answer can, rarely, wait for ever. Linux's NFS and SRP clients are such clients.
 //! - Linux's SRP target sends an empty WRITE as soon as it has accepted. If siw finds that behind the
 //!   reply, the connect fails as `PeerMisbehaved`, and removing the target can then hang.
-//! - A READ of no bytes that reaches it while it is sending can end the connection. The library makes
-//!   none of its own on a live connection.
+//! - A READ of no bytes that reaches it while it is sending can end the connection. With negotiation the
+//!   library sends a fence in its place. A plain connection has nothing else to read, so there the READ goes
+//!   as it was posted.
 //! - It reports a close as finished even when every packet is lost. So `End::confirmed` says only that the
 //!   peer's device had acknowledged the farewell and all that had started before it.
 //! - It ignores the type of service.

@@ -137,6 +137,11 @@ impl Channel {
         self.theirs
     }
 
+    /// The part of it that a fence reads.
+    pub fn fence_source(&self) -> Option<RemoteMemory> {
+        self.theirs?.slice(..8).ok()
+    }
+
     /// Takes the first message, and returns whether it was a hello.
     #[must_use]
     pub fn hello(&mut self, message: &[u8]) -> bool {
@@ -283,7 +288,7 @@ impl Channel {
         }
         if self.start(ControlWork::Fence) {
             self.fencing = provable;
-            return Some(Outgoing::Fence(theirs.slice(..8).ok()?));
+            return Some(Outgoing::Fence(self.fence_source()?));
         }
         None
     }

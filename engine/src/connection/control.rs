@@ -10,6 +10,7 @@ use anyrdma_core::negotiation::control::{
 };
 use anyrdma_core::{Domain, Error, ErrorKind, Feature, RemoteMemory, Result, Side, Step};
 
+use super::admission::Typed;
 use super::{Connection, State};
 use crate::context::Context;
 use crate::provider::{Action, Flags, Purpose, ReceiveQueueId, ScatterEntry};
@@ -57,6 +58,12 @@ impl Control {
     /// What the peer said, if it has begun an orderly disconnect.
     pub(super) fn peer_farewell(&self) -> Option<Parting> {
         Parting::read(&self.read::<FAREWELL_SIZE>(FAREWELL_OFFSET))
+    }
+
+    /// What to read, and where to, in place of a READ of no bytes. That proves as much, and siw cannot
+    /// answer the empty one while it is sending: it ends the connection.
+    pub(super) fn fence(&self) -> Option<(RemoteMemory, ScatterEntry)> {
+        Some((self.channel.fence_source()?, self.block.sink().into()))
     }
 
     pub(super) fn peer_has_hung_up(&self) -> bool {
@@ -260,8 +267,11 @@ impl Connection {
             return false;
         };
         let starved = (self.refused || !self.sends.all_started()) && self.sends.lacks_credits;
+        // The welcome that an empty READ waits for may have been seen only after it was held back.
+        let is_held =
+            (self.sends.waiting.front()).is_some_and(|it| Typed(it.kind, it).is_empty_read());
         (State::Accepting..=State::Draining).contains(&self.state)
-            && (starved || control.channel.awaits_welcome() || self.teardown.awaits_peer)
+            && (starved || is_held || control.channel.awaits_welcome() || self.teardown.awaits_peer)
     }
 
     pub(super) fn watch_if_waiting(&mut self, context: &mut Context) {

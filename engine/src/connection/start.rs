@@ -104,6 +104,9 @@ impl Connection {
         if self.muted || self.teardown.is_failing() || is_full || is_fenced {
             return false;
         }
+        if request.is_empty_read() {
+            return (self.control.as_ref()).is_none_or(|control| control.fence().is_some());
+        }
         if request.takes_credit() && self.credits(1) == 0 {
             self.sends.lacks_credits = true;
             return false;
@@ -139,6 +142,14 @@ impl Connection {
         let mut flags = Flags::empty();
         flags.set(Flags::FENCED, request.fenced && self.device_fences(kind));
         flags.set(Flags::SOLICITED, request.solicited);
+        if request.is_empty_read()
+            && let Some((source, sink)) = self.control.as_ref().and_then(|control| control.fence())
+        {
+            let mut fence = *request;
+            fence.remote = source;
+            context.sends.entries.push(sink);
+            return self.start_reading(context, &fence, flags, 1);
+        }
         if !is_one_way(kind) {
             return self.start_reading(context, &{ *request }, flags, admitted.entries);
         }

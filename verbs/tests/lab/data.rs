@@ -7,6 +7,7 @@ use crate::{ALL, INFINIBAND_PROTOCOL, SOFT_DEVICES};
 
 crate::cases! {
     writes_and_reads_move_scattered_and_empty_ranges: ALL,
+    a_peer_that_is_sending_answers_empty_reads: SOFT_DEVICES,
     atomics_and_immediate_data_work_or_are_refused: ALL,
     a_grant_opens_memory_until_it_is_revoked: ALL,
     a_send_closes_a_window: INFINIBAND_PROTOCOL,
@@ -74,6 +75,34 @@ fn writes_and_reads_move_scattered_and_empty_ranges(subject: Subject) {
         .unwrap();
     client.tell(&mut server, b"done");
     assert_eq!(*grant.revoke().unwrap(), data);
+}
+
+fn a_peer_that_is_sending_answers_empty_reads(subject: Subject) {
+    const SIZE: usize = 1 << 16;
+    let (mut client, mut server) = subject.pair(&Options::new());
+    let read_nothing = |client: &mut Peer| {
+        let sink = client.domain().allocate_sink(0).unwrap();
+        let read = client.run(Operation::read(sink, RemoteMemory::new(0, 0, RemoteKey(1))));
+        assert_eq!(read.result.unwrap().length, 0);
+    };
+    // This one meets the server's first status.
+    read_nothing(&mut client);
+
+    let target = client.grant(&vec![0; SIZE], Roles::WRITE_TARGET);
+    let mut source = Memory::from(filled(&server.info, &pattern(SIZE), Roles::WRITE_SOURCE));
+    std::thread::scope(|scope| {
+        let reader = scope.spawn(|| (0..50).for_each(|_| read_nothing(&mut client)));
+        loop {
+            let written = server.run(Operation::write(source, target.remote()));
+            written.result.unwrap();
+            source = written.memory;
+            if reader.is_finished() {
+                break;
+            }
+        }
+    });
+    server.tell(&mut client, b"done");
+    assert_eq!(*target.revoke().unwrap(), pattern(SIZE));
 }
 
 fn atomics_and_immediate_data_work_or_are_refused(subject: Subject) {
