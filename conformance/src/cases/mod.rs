@@ -74,21 +74,3 @@ pub fn cases() -> impl Iterator<Item = &'static Case> + Clone {
     ];
     AREAS.iter().copied().flatten()
 }
-
-#[cfg(test)]
-mod tests {
-    use std::collections::HashSet;
-
-    use super::cases;
-
-    #[test]
-    fn every_case_has_a_name_and_a_rule_of_its_own() {
-        let names: HashSet<_> = cases().map(|case| case.name()).collect();
-        let rules: HashSet<_> = cases().map(|case| case.rule()).collect();
-        assert_eq!(
-            (names.len(), rules.len()),
-            (cases().count(), cases().count())
-        );
-        assert!(names.len() >= 120);
-    }
-}

@@ -4,6 +4,8 @@ mod manual;
 mod sessions;
 mod wrong;
 
+use std::collections::HashSet;
+
 use anyrdma::Side;
 use anyrdma_conformance::{Mode, Outcome, Session, Settings, Subject, cases};
 
@@ -13,4 +15,15 @@ fn run(subject: &Subject, name: &str) -> Outcome {
     session
         .run(case, Mode::Negotiated, Side::Active, &Settings::default())
         .unwrap()
+}
+
+#[test]
+fn every_case_has_a_name_and_a_rule_of_its_own() {
+    let names: HashSet<_> = cases().map(|case| case.name()).collect();
+    let rules: HashSet<_> = cases().map(|case| case.rule()).collect();
+    assert_eq!(
+        (names.len(), rules.len()),
+        (cases().count(), cases().count())
+    );
+    assert!(names.len() >= 120);
 }
