@@ -121,6 +121,9 @@ impl Operation {
     }
 
     /// Reads all of `source` into the start of `sink`, whose length becomes that of `source`.
+    ///
+    /// On a negotiated iWARP connection, a READ of no bytes starts only once the peer's library has
+    /// answered the connect with its first status.
     #[inline]
     pub fn read(sink: impl Sink, source: RemoteMemory) -> Self {
         let mut sink: Memory = sink.into();

@@ -25,11 +25,6 @@ impl Typed<'_> {
     pub(super) fn takes_credit(self) -> bool {
         self.0 == OperationKind::Send || self.immediate.is_some()
     }
-
-    #[inline(always)]
-    pub(super) fn is_empty_read(self) -> bool {
-        self.0 == OperationKind::Read && self.remote.is_empty()
-    }
 }
 
 impl Deref for Typed<'_> {

@@ -10,7 +10,6 @@ use anyrdma_core::negotiation::control::{
 };
 use anyrdma_core::{Domain, Error, ErrorKind, Feature, RemoteMemory, Result, Side, Step};
 
-use super::admission::Typed;
 use super::{Connection, State};
 use crate::context::Context;
 use crate::provider::{Action, Flags, Purpose, ReceiveQueueId, ScatterEntry};
@@ -60,8 +59,7 @@ impl Control {
         Parting::read(&self.read::<FAREWELL_SIZE>(FAREWELL_OFFSET))
     }
 
-    /// What to read, and where to, in place of a READ of no bytes. That proves as much, and siw cannot
-    /// answer the empty one while it is sending: it ends the connection.
+    /// What a fence reads, and where to, once the peer's block is known.
     pub(super) fn fence(&self) -> Option<(RemoteMemory, ScatterEntry)> {
         Some((self.channel.fence_source()?, self.block.sink().into()))
     }
@@ -267,11 +265,9 @@ impl Connection {
             return false;
         };
         let starved = (self.refused || !self.sends.all_started()) && self.sends.lacks_credits;
-        // The welcome that an empty READ waits for may have been seen only after it was held back.
-        let is_held =
-            (self.sends.waiting.front()).is_some_and(|it| Typed(it.kind, it).is_empty_read());
+        let awaits_welcome = control.channel.awaits_welcome() || self.sends.lacks_welcome;
         (State::Accepting..=State::Draining).contains(&self.state)
-            && (starved || is_held || control.channel.awaits_welcome() || self.teardown.awaits_peer)
+            && (starved || awaits_welcome || self.teardown.awaits_peer)
     }
 
     pub(super) fn watch_if_waiting(&mut self, context: &mut Context) {

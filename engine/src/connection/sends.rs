@@ -31,6 +31,8 @@ pub(super) struct SendQueue {
     pub(super) results: Option<Pool>,
     /// Whether credits were what last held something back.
     pub(super) lacks_credits: bool,
+    /// Whether the peer's block was, which may have become known since.
+    pub(super) lacks_welcome: bool,
     /// The fewest places that a refused caller needed.
     pub(super) room_wanted: usize,
     /// What a refused caller who would not wait needed.

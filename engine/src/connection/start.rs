@@ -1,10 +1,13 @@
 //! Turning the send queue's operations into work requests, and giving those to the provider.
 
 use anyrdma_core::provider::WorkRequest;
-use anyrdma_core::{Feature, Grant, Memory, OperationKind, Pool, Result, Roles, Support};
+use anyrdma_core::{
+    Feature, Grant, Memory, OperationKind, Pool, Result, Roles, Support, Transport,
+};
 
 use super::Connection;
 use super::admission::{Admitted, Typed, list};
+use super::control::Control;
 use super::sends::is_one_way;
 use crate::context::Context;
 use crate::provider::{Action, Detail, Flags, Purpose, Urgency, WorkId};
@@ -31,7 +34,7 @@ impl Connection {
 
     /// Starts the operations that wait, until one cannot.
     pub(super) fn start_waiting(&mut self, context: &mut Context) -> Result<()> {
-        self.sends.lacks_credits = false;
+        (self.sends.lacks_credits, self.sends.lacks_welcome) = (false, false);
         while let Some(request) = self.sends.waiting.front().copied()
             && self.can_start(Typed(request.kind, &request))
             && let Some(entry) = self.sends.work.get(self.sends.started)
@@ -83,6 +86,7 @@ impl Connection {
         sends.signal_last();
         // SAFETY: the send queue holds each operation's memory until its completion or the link's
         // release. The control block outlives the link, and each kind of its work has bytes of its own.
+        // Only fences share theirs, as a link's READs may, and nothing looks at those.
         let posted = unsafe { provider.post_send(self.link, sends, urgency, notices) };
         sends.clear();
         posted
@@ -104,14 +108,25 @@ impl Connection {
         if self.muted || self.teardown.is_failing() || is_full || is_fenced {
             return false;
         }
-        if request.is_empty_read() {
-            return (self.control.as_ref()).is_none_or(|control| control.fence().is_some());
+        if let Some(control) = self.fence_for(request) {
+            self.sends.lacks_welcome = !control.channel.knows_peer();
+            return !self.sends.lacks_welcome;
         }
         if request.takes_credit() && self.credits(1) == 0 {
             self.sends.lacks_credits = true;
             return false;
         }
         true
+    }
+
+    /// The channel whose fence goes in place of this request, and proves as much. Any iWARP peer may
+    /// be siw, which ends the connection if a READ of no bytes comes while it is sending.
+    #[inline(always)]
+    fn fence_for(&self, request: Typed<'_>) -> Option<&Control> {
+        let is_at_risk = request.0 == OperationKind::Read
+            && request.remote.is_empty()
+            && matches!(self.id.transport(), Transport::Iwarp | Transport::UserIwarp);
+        self.control.as_deref().filter(|_| is_at_risk)
     }
 
     #[inline]
@@ -142,9 +157,7 @@ impl Connection {
         let mut flags = Flags::empty();
         flags.set(Flags::FENCED, request.fenced && self.device_fences(kind));
         flags.set(Flags::SOLICITED, request.solicited);
-        if request.is_empty_read()
-            && let Some((source, sink)) = self.control.as_ref().and_then(|control| control.fence())
-        {
+        if let Some((source, sink)) = self.fence_for(request).and_then(Control::fence) {
             let mut fence = *request;
             fence.remote = source;
             context.sends.entries.push(sink);

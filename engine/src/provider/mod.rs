@@ -98,6 +98,7 @@ pub type Detached = Box<dyn Any + Send>;
 /// reports it [`Freed`](Release::Freed). A provider and its device touch it only during that loan,
 /// and write only to that of a receive, a READ or an atomic. The caller of a `post_` method keeps
 /// it valid for as long, lets nobody else write to it, and lets nobody read what may be written.
+/// Several READs of one link may have the same sink, so a provider fills them one at a time.
 #[allow(
     unused_variables,
     reason = "the defaults name their arguments for the reader"

@@ -85,8 +85,9 @@ fn a_peer_that_is_sending_answers_empty_reads(subject: Subject) {
         let read = client.run(Operation::read(sink, RemoteMemory::new(0, 0, RemoteKey(1))));
         assert_eq!(read.result.unwrap().length, 0);
     };
-    // This one meets the server's first status.
+    // These meet the control channel's first messages.
     read_nothing(&mut client);
+    read_nothing(&mut server);
 
     let target = client.grant(&vec![0; SIZE], Roles::WRITE_TARGET);
     let mut source = Memory::from(filled(&server.info, &pattern(SIZE), Roles::WRITE_SOURCE));

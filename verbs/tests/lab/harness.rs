@@ -5,6 +5,7 @@ use std::ops::{Deref, DerefMut};
 use std::os::fd::BorrowedFd;
 use std::process::Command;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
@@ -397,6 +398,11 @@ fn within(limit: Duration, what: &str, mut holds: impl FnMut() -> bool) {
 
 /// Waits until every dropped worker has ended its connections, after which their thread retires.
 pub fn await_dropped_workers() {
+    // A worker that never ends fails one case, and not all that follow.
+    static IS_STUCK: AtomicBool = AtomicBool::new(false);
+    if IS_STUCK.swap(true, Relaxed) {
+        return;
+    }
     let is_poller = |thread: io::Result<fs::DirEntry>| {
         fs::read(thread.unwrap().path().join("comm")).is_ok_and(|it| it == b"anyrdma-poller\n")
     };
@@ -404,6 +410,7 @@ pub fn await_dropped_workers() {
     within(2 * PATIENCE, "the dropped workers have ended", || {
         !fs::read_dir("/proc/self/task").unwrap().any(is_poller)
     });
+    IS_STUCK.store(false, Relaxed);
 }
 
 /// How many objects of each kind the kernel holds on the lab's devices.
