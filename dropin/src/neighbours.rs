@@ -12,7 +12,7 @@
 
 use std::hash::BuildHasher;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::Range;
 
 use anyrdma_engine::provider::EXTERNAL_NUMBERS;
@@ -63,7 +63,7 @@ impl PortSpace {
         }
         let mut try_one = || {
             // On iWARP it must be free for TCP too.
-            let port = TcpListener::bind(*address)?.local_addr()?.port();
+            let port = anyrdma_verbs::free_tcp_port(*address)?;
             let claim = self.claim_exactly(SocketAddr::new(address.ip(), port))?;
             address.set_port(port);
             Ok(claim)

@@ -101,6 +101,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use discovery::diagnosis::{LOCKED_MEMORY_FIX, locked_memory_limit};
 pub use discovery::network::interface_mtu;
 pub use discovery::sysfs::{Node, Port, PortLinkLayer};
+pub use discovery::tcp::free_tcp_port;
 pub use objects::context::Attributes;
 pub use provider::KernelProvider;
 pub use rules::{Protocol, Refusal, RefusalKind, ReportedDepths, Rules};

@@ -1,5 +1,6 @@
-//! Asking the kernel about one of its own TCP sockets, such as siw makes for a connection.
+//! Asking the kernel about TCP: a free port, or one of its own sockets, such as siw makes for a connection.
 
+use std::io;
 use std::mem::offset_of;
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -13,8 +14,20 @@ use netlink_packet_sock_diag::{
     AF_INET, AF_INET6, INET_DIAG_INFO, IPPROTO_TCP, SOCK_DIAG_BY_FAMILY, TCP_LISTEN,
 };
 use rustix::net::netlink::SOCK_DIAG;
+use socket2::{Domain, Socket, Type};
 
 use super::netlink::{Inquirer, attribute};
+
+/// A port that no TCP socket has at `address`, whose own port is 0.
+pub fn free_tcp_port(address: SocketAddr) -> io::Result<u16> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.bind(&address.into())?;
+    // A child that another thread has just forked keeps this socket until it execs, and siw must be able
+    // to bind beside it. Set before the bind, the option could bring a port that is shared already.
+    socket.set_reuse_address(true)?;
+    let bound = socket.local_addr()?.as_socket();
+    Ok(bound.ok_or(io::ErrorKind::AddrNotAvailable)?.port())
+}
 
 /// For how long the socket between two addresses has been sending without an answer. Zero while the
 /// peer's kernel answers, if only to say that its window is closed.

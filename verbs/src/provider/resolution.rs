@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 
 use anyrdma_core::{Address, Options, Result, Service, Side, Step};
 use anyrdma_engine::provider::LinkId;
-use socket2::{Socket, Type};
 
 use super::adapter::Ports;
 use super::errors::{self, During};
@@ -15,6 +14,7 @@ use super::link::{Link, Phase};
 use super::queues::Tuning;
 use super::{KernelProvider, Tag, route};
 use crate::discovery::settling::{self, Lag};
+use crate::discovery::tcp::free_tcp_port;
 use crate::objects::address::RawAddress;
 use crate::objects::cm::Id;
 use crate::pool;
@@ -34,14 +34,6 @@ pub(super) struct Plan {
     source: Option<Address>,
     service: Service,
     tuning: Tuning,
-}
-
-/// A port that no TCP socket has. The connection manager would pick one without looking.
-fn free_tcp_port(address: &Address) -> Option<u16> {
-    let address = address.as_ip()?;
-    let socket = Socket::new(socket2::Domain::for_address(address), Type::STREAM, None).ok()?;
-    socket.bind(&address.into()).ok()?;
-    Some(socket.local_addr().ok()?.as_socket()?.port())
 }
 
 impl KernelProvider {
@@ -99,9 +91,10 @@ impl KernelProvider {
             {
                 id.set_ack_timeout(exponent).during(STEP)?;
             }
-            let picked = (picks_port && attempts < PORT_ATTEMPTS)
-                .then(|| free_tcp_port(&unbound))
-                .flatten();
+            // The connection manager would pick a port without looking at TCP's.
+            let picked = (unbound.as_ip())
+                .filter(|_| picks_port && attempts < PORT_ATTEMPTS)
+                .and_then(|address| free_tcp_port(address).ok());
             let source = picked.map(|port| unbound.with_port(port)).or(plan.source);
             let raw = |address: &Address| RawAddress::new(address, space);
             let from = match plan.tuning.type_of_service {

@@ -13,6 +13,7 @@ crate::cases! {
     wildcard_listeners_of_two_transports_share_a_port,
     a_wildcard_covers_later_addresses: SOFT_DEVICES,
     a_port_in_use_is_refused_and_free_after_closing: SOFT_DEVICES,
+    a_source_port_is_free_while_other_threads_start_programs,
     a_lost_address_ends_its_connections: SOFT_DEVICES,
     a_device_outlasts_addresses_whose_gids_lag,
     a_named_device_is_used_though_another_route_is_preferred,
@@ -77,6 +78,24 @@ fn a_port_in_use_is_refused_and_free_after_closing(subject: Subject) {
     }
     first.close_listener(listener);
     second.listen(&taken, &Options::new()).unwrap();
+}
+
+/// Until it execs, a child holds a copy of any socket with which a free port was being looked for.
+fn a_source_port_is_free_while_other_threads_start_programs() {
+    let connects = || {
+        let mut client = IWARP.worker();
+        for _ in 0..300 {
+            client.call(IWARP.v4(1).with_port(9), &plain(), &Offer::new());
+            let cause = client.ended().cause;
+            assert_eq!(cause.kind(), ErrorKind::NobodyListening, "{cause}");
+        }
+    };
+    std::thread::scope(|scope| {
+        let connects = scope.spawn(connects);
+        while !connects.is_finished() {
+            shell("true");
+        }
+    });
 }
 
 fn a_lost_address_ends_its_connections(subject: Subject) {
