@@ -19,7 +19,7 @@
 //! | Streams | 4 under way at 1 MiB, 16 at 64 KiB, 64 at 64 B. We warm up, and post what is ready as one batch. perftest posts WRITEs 16 at a time and READs singly, and UCX posts singly. In the guest, two polling ends leave no core free for rxe's threads, so rxe is faster sleeping. Large buffers start on a page, as perftest's do; siw is slower with ones that do not. |
 //! | Under `run` | perftest connects with `-R`. Each end is pinned to one core, which it shares with the device's thread. `docs/run.md` has the figures. |
 //! | `user-iwarp` connections | One at a time. TCP connects, makes one round trip and closes. |
-//! | Two processes, beside cmtime | 200 at once, plain, sleeping. cmtime's rate is over the sum of its steps. It does not work on siw. |
+//! | Two processes, beside cmtime | 200 at once, plain, sleeping. cmtime's rate is over the sum of its steps. On siw it cannot make that many. |
 //! | Beside the bare loop | The program in `loops` does the same work through a `Worker` and through rdma-core alone, with both ends on one thread, one protection domain and 16 receives at each end. |
 //! | Byte stream | Writes of 64 KiB. Each end has a thread with a tokio runtime, and sleeps when it must wait. |
 //! | Instructions, allocations, system calls | callgrind, for posting and completing one operation of 64 B through a `Queue` unless it says `post` and `poll`. The caller's loop and rdma-core are included. Of five runs of 64, each after 100 ms of the same work, instructions are from the cheapest and the rest from the dearest. Readings of the clock, which are system calls only under callgrind, are not counted as such. |

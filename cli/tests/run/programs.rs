@@ -60,7 +60,7 @@ pub fn all() -> Vec<Pair> {
         true,
     );
     add("udaddy", "udaddy", ends, "return status 0", false);
-    add("cmtime", "cmtime -p PORT -c 10", ends, "destroy", false);
+    add("cmtime", "cmtime -p PORT -c 10", ends, "destroy", true);
     let ends = ["rdma_server -s HOST -p PORT", "rdma_client -s HOST -p PORT"];
     add("rdma_client", "", ends, "rdma_client: end 0", true);
 
